@@ -8,7 +8,7 @@ from optx import engine, rules
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
 from optx.compat.arguments import Betas, Transformation
-from optx.compat.torch_schedules import Scheduler, cycled_betas
+from optx.compat.torch.schedules import Scheduler, cycled_betas
 from optx.engine.decay import value_at
 
 __all__ = ["AdaBound", "AdaBoundW"]

@@ -8,7 +8,7 @@ from optx import rules
 from optx.base.checks import ScalarOrSchedule
 from optx.compat import torch
 from optx.compat.arguments import Betas, Transformation
-from optx.compat.torch_preset import preset
+from optx.compat.torch.preset import preset
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW"]
 

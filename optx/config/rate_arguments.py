@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optx.compat.torch_schedules import cycled
+from optx.compat.torch.schedules import cycled
 from optx.config import calls
 from optx.config.calls import Call
 from optx.config.names import Target

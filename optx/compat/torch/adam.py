@@ -3,8 +3,8 @@
 from optx import rules
 from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.compat.arguments import Betas, Transformation, amsgrad_form
-from optx.compat.torch_preset import preset
-from optx.compat.torch_schedules import cycled_betas
+from optx.compat.torch.preset import preset
+from optx.compat.torch.schedules import cycled_betas
 
 
 def Adam(

@@ -15,7 +15,7 @@ from optx.base import checks
 from optx.base.checks import Scalar
 from optx.compat import curves
 from optx.compat.arguments import refuse
-from optx.compat.torch_schedules import Scheduler, base_rate
+from optx.compat.torch.schedules import Scheduler, base_rate
 
 
 def OneCycleLR(

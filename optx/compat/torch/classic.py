@@ -1,9 +1,4 @@
-"""PyTorch's optimizers, schedulers and `clip_grad_norm`.
-
-m and v are moving averages of g and g², and c = 1 - beta^t, where t counts a leaf's own gradients.
-`maximize` negates g, and then `weight_decay` adds weight_decay·p to it, unless it is decoupled.
-`foreach`, `fused`, `capturable` and `differentiable` pick an implementation and have no effect.
-"""
+"""PyTorch's SGD, Adadelta, Adagrad and RMSprop."""
 
 from typing import Any
 
@@ -16,45 +11,10 @@ from optx.compat.arguments import (
     optional_momentum,
     refuse,
 )
-from optx.compat.torch_adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
-from optx.compat.torch_clipping import clip_grad_norm
-from optx.compat.torch_cycles import CyclicLR, OneCycleLR
-from optx.compat.torch_preset import preset
-from optx.compat.torch_schedules import (
-    CosineAnnealingLR,
-    CosineAnnealingWarmRestarts,
-    ExponentialLR,
-    LinearLR,
-    MultiStepLR,
-    PolynomialLR,
-    SequentialLR,
-    StepLR,
+from optx.compat.torch.preset import preset
+from optx.compat.torch.schedules import (
     cycled,
 )
-
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "CosineAnnealingLR",
-    "CosineAnnealingWarmRestarts",
-    "CyclicLR",
-    "ExponentialLR",
-    "LinearLR",
-    "MultiStepLR",
-    "NAdam",
-    "OneCycleLR",
-    "PolynomialLR",
-    "RAdam",
-    "RMSprop",
-    "SequentialLR",
-    "SparseAdam",
-    "StepLR",
-    "clip_grad_norm",
-]
 
 
 def SGD(

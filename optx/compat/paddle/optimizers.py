@@ -1,10 +1,4 @@
-"""PaddlePaddle's optimizers, regularizers and gradient clips.
-
-An optimizer clips the gradient, adds the regularizer's term and then steps. g below is the result
-of the first two; m and v are moving averages of g and g², and c = 1 - beta^t. A number as
-`weight_decay` means `L2Decay` of it, except in `AdamW`. `name` and `use_multi_tensor` have no
-effect, and nor does `multi_precision` on float32 parameters.
-"""
+"""Paddle's optimizers. `optx.compat.paddle` explains the notation and the shared arguments."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -17,29 +11,9 @@ from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.base.numerics import is_half
 from optx.compat import shared_rules
 from optx.compat.arguments import Transformation, differs, in_order, refuse
-from optx.compat.paddle_pieces import (
-    ClipGradByGlobalNorm,
-    ClipGradByNorm,
-    ClipGradByValue,
-    L1Decay,
-    L2Decay,
+from optx.compat.paddle.pieces import (
     Regularizer,
 )
-
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "ClipGradByGlobalNorm",
-    "ClipGradByNorm",
-    "ClipGradByValue",
-    "L1Decay",
-    "L2Decay",
-    "Momentum",
-    "RMSProp",
-]
 
 Decay: TypeAlias = ScalarOrSchedule | Regularizer | None
 Clip: TypeAlias = optax.GradientTransformation | None

@@ -1,0 +1,35 @@
+"""Keras 3's optimizers and learning-rate schedules.
+
+m and v are moving averages of g and g², and c = 1 - beta^t, where all leaves share one count t.
+Every optimizer takes these steps in order, each only if its argument is given:
+
+1. divide g by `loss_scale_factor`;
+2. average g over `gradient_accumulation_steps` calls, which a schedule counts one by one;
+3. clip g by one of `clipnorm` (each tensor), `global_clipnorm` and `clipvalue`;
+4. subtract lr·weight_decay·p beside the optimizer's own step, so decay is always decoupled.
+
+`use_ema=True` is refused. Without it, as in Keras, the other `ema_` arguments have no effect.
+"""
+
+from optx.compat.keras.optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
+from optx.compat.keras.schedules import (
+    CosineDecay,
+    CosineDecayRestarts,
+    ExponentialDecay,
+    PiecewiseConstantDecay,
+    PolynomialDecay,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CosineDecay",
+    "CosineDecayRestarts",
+    "ExponentialDecay",
+    "PiecewiseConstantDecay",
+    "PolynomialDecay",
+    "RMSprop",
+]

@@ -1,0 +1,45 @@
+"""PyTorch's optimizers, schedulers and `clip_grad_norm`.
+
+m and v are moving averages of g and g², and c = 1 - beta^t, where t counts a leaf's own gradients.
+`maximize` negates g, and then `weight_decay` adds weight_decay·p to it, unless it is decoupled.
+`foreach`, `fused`, `capturable` and `differentiable` pick an implementation and have no effect.
+"""
+
+from optx.compat.torch.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
+from optx.compat.torch.classic import SGD, Adadelta, Adagrad, RMSprop
+from optx.compat.torch.clipping import clip_grad_norm
+from optx.compat.torch.cycles import CyclicLR, OneCycleLR
+from optx.compat.torch.schedules import (
+    CosineAnnealingLR,
+    CosineAnnealingWarmRestarts,
+    ExponentialLR,
+    LinearLR,
+    MultiStepLR,
+    PolynomialLR,
+    SequentialLR,
+    StepLR,
+)
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
+    "CyclicLR",
+    "ExponentialLR",
+    "LinearLR",
+    "MultiStepLR",
+    "NAdam",
+    "OneCycleLR",
+    "PolynomialLR",
+    "RAdam",
+    "RMSprop",
+    "SequentialLR",
+    "SparseAdam",
+    "StepLR",
+    "clip_grad_norm",
+]
