@@ -1,0 +1,151 @@
+"""Compile optx and Optax for a TPU or a GPU, without one, and print the compiler's estimates.
+
+Each cell is optx's figure and then Optax's, for a donated update and apply. Cycles are over those
+of Optax's float32 AdamW at the same shape. Traffic, its floor and temporaries are bytes a
+parameter. A + marks cycles that leave out a kernel or a loop for which there is no estimate.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import fnmatch
+import functools
+import importlib.metadata
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optx
+from benchmarks import compilers
+from benchmarks.harness import header, nbytes, row
+
+RATE = 1e-3
+SHAPES = {
+    "llama-mlp": (4096, 11008),
+    "llama-attention": (4096, 4096),
+    "gpt2-vocabulary": (50257, 768),
+    "gpt2-head": (768, 50257),
+    "gpt2-mlp": (768, 3072),
+    "stacked": (12, 768, 3072),
+    "heads": (4096, 32, 128),
+    "narrow-heads": (768, 12, 64),
+    "convolution": (3, 3, 512, 512),
+    "vector": (4096,),
+}
+
+
+@dataclasses.dataclass
+class Workload:
+    """`ours` and `theirs` build the transformations, so that one that can't fails alone."""
+
+    ours: Callable[[], optax.GradientTransformation]
+    theirs: Callable[[], optax.GradientTransformation] | None = None
+    dtype: type = jnp.float32
+    every: int = 1
+    """One call in this many does the costly work."""
+    reads: int = 1
+    """How many times any implementation has to read the gradients."""
+
+
+def adamw(lib=optx, **options):
+    return lib.adamw(RATE, weight_decay=0.1, **options)
+
+
+def clipped(lib):
+    return optax.chain(lib.clip_by_global_norm(1.0), adamw(lib))
+
+
+def shared(name, reads=1, **options):
+    builders = (functools.partial(getattr(lib, name), RATE, **options) for lib in (optx, optax))
+    return Workload(*builders, reads=reads)
+
+
+HALF = jnp.bfloat16
+WORKLOADS = {
+    "adamw": Workload(adamw, lambda: adamw(optax)),
+    "clip": Workload(lambda: clipped(optx), lambda: clipped(optax), reads=2),
+    "guard-clip": Workload(
+        lambda: optx.skip_nonfinite(clipped(optx)),
+        lambda: optax.apply_if_finite(clipped(optax), 5),
+        reads=2,
+    ),
+    "clip-bfloat16": Workload(lambda: clipped(optx), lambda: clipped(optax), HALF, reads=2),
+    "bfloat16-state": Workload(
+        lambda: adamw(state_dtype="bfloat16"), lambda: adamw(optax, mu_dtype=HALF)
+    ),
+    "8-bit": Workload(lambda: adamw(state_dtype="int8")),
+    "kahan": Workload(lambda: optx.kahan(adamw()), dtype=HALF),
+    "kahan-8-bit": Workload(lambda: optx.kahan(adamw(state_dtype="int8")), dtype=HALF),
+    "stochastic": Workload(lambda: optx.stochastic_rounding(adamw()), dtype=HALF),
+    "stochastic-8-bit": Workload(
+        lambda: optx.stochastic_rounding(adamw(state_dtype="int8")), dtype=HALF
+    ),
+    "accumulate": Workload(
+        lambda: optx.accumulate(adamw(), 8), lambda: optax.MultiSteps(adamw(optax), 8), every=8
+    ),
+    "sgd": shared("sgd", momentum=0.9),
+    **{name: shared(name) for name in ("amsgrad", "adagrad", "adadelta", "rmsprop")},
+}
+
+
+def measure(platform, name, side, shape):
+    """The estimate for one side of a workload, and the least traffic that its state allows."""
+    work = WORKLOADS[name]
+    tx, params = getattr(work, side)(), {"kernel": jax.ShapeDtypeStruct(shape, work.dtype)}
+    busy = 2 * nbytes((params, jax.eval_shape(tx.init, params))) + work.reads * nbytes(params)
+    idle = 3 * nbytes(params)  # Read the gradients, and add them to their sums.
+    floor = (busy + (work.every - 1) * idle) / work.every
+    return compilers.estimate(compilers.compile_step(tx, params, platform), work.every), floor
+
+
+def print_table(child, platform, names, label, shape):
+    count, tpu = math.prod(shape), platform != "h100"
+    unit = child(measure, platform, "adamw", "theirs", shape)[0].cycles
+    columns = {
+        "Cycles": lambda x: f"{x.cycles / unit:.2f}" + "+" * bool(x.unestimated or x.open_loops),
+        "Traffic": lambda x: f"{x.traffic / count:.1f}",
+        "Temporaries": lambda x: f"{x.temporaries / count:.2f}",
+    }
+    if not tpu:
+        del columns["Cycles"]
+    header(f"{label}, {' x '.join(map(str, shape))}", *columns, "Floor")
+    for name in names:
+        sides = ["ours", "theirs"] if WORKLOADS[name].theirs else ["ours"]
+        try:
+            results = [child(measure, platform, name, side, shape) for side in sides]
+        except (compilers.CompilerAbort, jax.errors.JaxRuntimeError) as error:
+            row(name, str(error).splitlines()[0])
+            continue
+        cells = (" / ".join(cell(x) for x, _ in results) for cell in columns.values())
+        row(name, *cells, f"{results[0][1] / count:.1f}")
+
+
+def matching(parser, names, patterns):
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            parser.error(f"{pattern!r} matches none of {', '.join(names)}")
+    return [name for name in names if any(fnmatch.fnmatch(name, p) for p in patterns)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--platform", choices=compilers.PLATFORMS, default="v5e")
+    parser.add_argument("--match", nargs="+", default=["*"], help="globs for the workloads")
+    parser.add_argument("--shapes", nargs="+", default=["llama-mlp"], help="globs for the shapes")
+    args = parser.parse_args()
+    names, shapes = matching(parser, WORKLOADS, args.match), matching(parser, SHAPES, args.shapes)
+    gpu = args.platform == "h100"
+    if not compilers.installed(args.platform):
+        parser.error(f"{args.platform} needs `pip install 'jax[{'cuda13' if gpu else 'tpu'}]'`")
+    packages = ("jax", "optax") if gpu else ("jax", "libtpu", "optax")
+    print(args.platform, *(f"{p} {importlib.metadata.version(p)}" for p in packages), sep=", ")
+    with contextlib.closing(compilers.Child()) as child:
+        for label in shapes:
+            print_table(child, args.platform, names, label, SHAPES[label])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""Compile for TPUs and a GPU on a machine that has none, and read the compilers' estimates.
+
+The TPUs need `jax[tpu]` and the GPU `jax[cuda13]`, each in its own environment. Import this module
+before JAX makes an array: it keeps JAX on the CPU, and libtpu away from any metadata server.
+"""
+
+import concurrent.futures
+import dataclasses
+import functools
+import importlib.util
+import math
+import multiprocessing
+import os
+import signal
+from collections import Counter
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from benchmarks import hlo
+
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    TPU_LOG_DIR="disabled",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    JAX_PLATFORMS="cpu",
+)
+jax.config.update("jax_platforms", "cpu")
+
+PLATFORMS = ("v5e", "v6e", "h100")
+_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84929347584
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  cuda_compute_capability { major: 9 }
+}
+platform_name: "CUDA" dnn_version_info { major: 9 } runtime_version { major: 13 }
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+def installed(platform):
+    """Whether this environment has the platform's compiler."""
+    package = "jax_cuda13_plugin" if platform == "h100" else "libtpu"
+    return importlib.util.find_spec(package) is not None
+
+
+@functools.cache
+def devices(platform, count=1):
+    """Devices that compile, and run nothing."""
+    if platform == "h100":
+        topology = topologies.get_topology_desc(
+            "h100", "cuda", target_config=_H100, topology=f"1x1x{count}"
+        )
+    else:
+        chips = min(chips for chips in _SLICES if chips >= count)
+        topology = topologies.get_topology_desc(f"{platform}:{_SLICES[chips]}", "tpu")
+        # libtpu's own handlers would offer each crash to a reporting service.
+        for crash in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
+            signal.signal(crash, signal.SIG_DFL)
+    return topology.devices[:count]
+
+
+def mesh(platform, shape=(1,), names=("data",), kind=AxisType.Auto):
+    """A mesh of such devices."""
+    grid = np.reshape(devices(platform, math.prod(shape)), shape)
+    return Mesh(grid, names, axis_types=(kind,) * len(shape))
+
+
+def placed(tree, mesh, spec=()):
+    """The tree's shapes on the mesh. A leaf that already has a place there keeps it."""
+
+    def place(x):
+        sharding = getattr(x, "sharding", None)
+        if isinstance(x, jax.ShapeDtypeStruct) and getattr(sharding, "mesh", None) == mesh:
+            return x
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(place, tree)
+
+
+def abstract_state(tx, params, mesh):
+    """The shapes of `tx.init(params)`, placed where a jitted `init` puts them."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        shapes = jax.eval_shape(tx.init, params)
+        if mesh.size == 1 or not jax.tree.leaves(shapes):
+            return placed(shapes, mesh)
+        init = jax.jit(tx.init, keep_unused=True).lower(params).compile()
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        init.output_shardings,
+    )
+
+
+def compile_step(tx, params, where="v5e", data=None, gradient=None, **extra):
+    """Compile a step that donates the parameters and the state: update, then apply.
+
+    Args:
+        tx: The transformation.
+        params: Arrays or `ShapeDtypeStruct`s. They are replicated unless they are `placed`.
+        where: A platform's name, for one device, or a `mesh`.
+        data: The gradients, by default shaped like the parameters; or `gradient`'s batch.
+        gradient: A function of `(params, data)` that makes the gradients inside the step.
+        **extra: More arguments of `tx.update`, as arrays or shapes.
+    """
+    on = mesh(where) if isinstance(where, str) else where
+    params, data, extra = placed((params, params if data is None else data, extra), on)
+    carry = params, abstract_state(tx, params, on)
+
+    def step(carry, data, extra):
+        params, state = carry
+        grads = data if gradient is None else gradient(params, data)
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    unmoved = jax.tree.map(lambda x: x.sharding, carry)
+    with jax.sharding.use_abstract_mesh(on.abstract_mesh):
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=unmoved, keep_unused=True)
+        return jitted.lower(carry, data, extra).compile()
+
+
+@dataclasses.dataclass
+class Estimate:
+    """What one call costs one device, by the compiler's account. Sizes are in bytes."""
+
+    cycles: float
+    """The sum of the TPU compiler's estimates; 0 on a GPU."""
+    unestimated: float
+    """The TPU kernels that `cycles` leaves out, such as gathers, scatters and sorts."""
+    traffic: float
+    """Reads and writes of main memory."""
+    flops: float
+    """In matrix products."""
+    collectives: dict[str, float]
+    """The size of their results, by kind."""
+    open_loops: float
+    """The loops whose length depends on the data, each counted as one trip."""
+    temporaries: int
+    """In main memory. A TPU hides up to 128 MB more on the chip, so use large shapes."""
+    memory: int
+    """Arguments, results that don't replace them, and temporaries."""
+
+
+def estimate(compiled, every=1):
+    """The mean cost of a call, if one in `every` takes the costly branches and the rest don't."""
+    program = hlo.parse(compiled.as_text())
+    work = [(x, n / every) for x, n in hlo.executed(program)]
+    if every > 1:
+        work += [(x, n - n / every) for x, n in hlo.executed(program, busy=False)]
+
+    def total(measure):
+        return sum(n * measure(x) for x, n in work)
+
+    collectives = Counter()
+    for x, n in work:
+        collectives.update({kind: n * size for kind, size in hlo.collectives(x).items()})
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Estimate(
+        cycles=total(hlo.cycles),
+        unestimated=total(hlo.lacks_estimate),
+        traffic=total(hlo.traffic),
+        flops=total(hlo.flops),
+        collectives=dict(collectives),
+        open_loops=total(lambda x: x.opcode == "while" and hlo.trips(x) is None),
+        temporaries=memory.temp_size_in_bytes,
+        memory=memory.argument_size_in_bytes + results + memory.temp_size_in_bytes,
+    )
+
+
+def print_kernels(compiled, busy=True, least=1e5):
+    """List the kernels that move at least `least` bytes or take as many cycles."""
+    for x, times in hlo.executed(hlo.parse(compiled.as_text()), busy):
+        if times * max(hlo.traffic(x), hlo.cycles(x)) >= least or hlo.lacks_estimate(x):
+            cost = f"{times:4} x {hlo.cycles(x):10} cycles {hlo.traffic(x) / 1e6:9.1f} MB"
+            print(cost, x.name, x.shape, "<-", *(operand.name for operand in x.operands))
+
+
+class CompilerAbort(RuntimeError):
+    """A failed check inside a compiler ended its process."""
+
+
+class Child:
+    """Calls module-level functions in another process, which is replaced when a compiler aborts."""
+
+    def __init__(self):
+        self._pool = None
+
+    def __call__(self, function, *args):
+        context = multiprocessing.get_context("spawn")
+        self._pool = self._pool or concurrent.futures.ProcessPoolExecutor(1, context)
+        try:
+            return self._pool.submit(function, *args).result()
+        except concurrent.futures.BrokenExecutor:
+            self.close()
+            raise CompilerAbort(f"The compiler aborted in {function.__name__}{args}.") from None
+
+    def close(self):
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None
