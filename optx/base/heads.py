@@ -1,0 +1,148 @@
+"""Find a model's output layers, by name or else by how the layers' sizes fit together."""
+
+import collections
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from optx.base.layers import Leaf, in_attention, parent, words
+
+_HEAD = {"head", "classifier", "logits", "unembed", "unembedding", "readout"}
+_AT_THE_ROOT = re.compile("(params/)?(output|output_layer|final_layer)")
+_HIDDEN = {"up", "gate", "router", "hidden", "expert", "experts"}
+_COLORS = 4  # The most channels that an image has.
+
+
+class Linear(NamedTuple):
+    """A layer's matrix, with its numbers of input and output features."""
+
+    leaf: Leaf
+    inputs: int
+    outputs: int
+    convolution: bool
+
+
+class Heads(NamedTuple):
+    """The paths of the output layers, and of those that may or may not be one."""
+
+    certain: Sequence[str] = ()
+    doubtful: Sequence[str] = ()
+
+
+def is_named_head(leaf: Leaf) -> bool:
+    """Whether the path calls `leaf` an output layer."""
+    named = words(leaf.path) & _HEAD and not words(leaf.path) & {"pre"}
+    return bool(named or _AT_THE_ROOT.fullmatch(leaf.layer)) and not in_attention(leaf)
+
+
+def unnamed_heads(
+    layers: Sequence[Linear], tables: Sequence[tuple[int, ...]], unseen: Sequence[Leaf]
+) -> Heads:
+    """The output layers among `layers`, given the embeddings' shapes and other groups' layers."""
+    repeats = collections.defaultdict(set)
+    for layer in layers:
+        repeats[_outline(layer)].add(parent(layer.leaf.layer))
+    free = [x for x in layers if _could_be_head(x.leaf) and len(repeats[_outline(x)]) == 1]
+
+    takers = layers if tables else _after_the_first(layers)
+    ends = _outermost([
+        x
+        for x in free
+        if x.leaf.name in ("kernel", "weight")
+        and not any(_takes(other, x) for other in takers if other != x)
+        and _is_fed(x, layers, tables)
+        and not any(_may_follow(other, x.leaf) for other in unseen)
+    ])  # fmt: skip
+    if ends:
+        onto_rows = [x for x in ends if (x.outputs, x.inputs) in tables]
+        ends = onto_rows or ends
+        # Equal ones may be a mean and a deviation, or the keys and values of attention.
+        distinct = len({(x.inputs, x.outputs) for x in ends}) == len(ends)
+        return Heads(certain=_paths(ends)) if distinct else Heads(doubtful=_paths(ends))
+    for table in tables:
+        heads = _onto_vocabulary([x for x in free if (x.outputs, x.inputs) == table], layers)
+        if heads.certain or heads.doubtful:
+            return heads
+    return Heads()
+
+
+def _onto_vocabulary(shaped: list[Linear], layers: Sequence[Linear]) -> Heads:
+    """The head among layers `shaped` like an embedding whose length is also a hidden width."""
+    if not shaped:
+        return Heads()
+    shaped = _outermost(shaped)
+    last = max(shaped, key=lambda x: _order(x.leaf))
+    beside = [x for x in layers if x != last and parent(x.leaf.layer) == parent(last.leaf.layer)]
+    takers = [x for x in beside if x.inputs == last.outputs]
+    if takers and last.inputs == last.outputs:
+        return Heads(doubtful=_paths(shaped))
+    if len(shaped) <= len(takers):  # Each one feeds a layer, so the head is tied to the embedding.
+        return Heads()
+    numbered = len({_outline(x) for x in shaped}) == 1
+    if len(shaped) == 1 or (numbered and all(_order(x.leaf) < _order(last.leaf) for x in takers)):
+        return Heads(certain=_paths([last]))
+    return Heads(doubtful=_paths(shaped))
+
+
+def _could_be_head(leaf: Leaf) -> bool:
+    dense = len(leaf.shape or ()) == 2 and not leaf.stacked
+    return dense and not in_attention(leaf) and not words(leaf.path) & _HIDDEN
+
+
+def _takes(later: Linear, earlier: Linear) -> bool:
+    """Whether the outputs of `earlier` fit the inputs of `later`."""
+    parts, rest = divmod(earlier.outputs, later.inputs)
+    if later.convolution and earlier.outputs > earlier.inputs and later.inputs > _COLORS:
+        return rest == 0  # A decoder reshapes them into an image.
+    fused = parts in (2, 3) and later.outputs == earlier.inputs  # As in QKV, or a gated unit.
+    return rest == 0 and (parts == 1 or fused)
+
+
+def _is_fed(layer: Linear, layers: Sequence[Linear], tables: Sequence[tuple[int, ...]]) -> bool:
+    return any(table[-1] == layer.inputs for table in tables) or any(
+        layer.inputs % x.outputs == 0 if x.convolution else layer.inputs == x.outputs
+        for x in layers
+        if x != layer
+    )
+
+
+def _after_the_first(layers: Sequence[Linear]) -> Sequence[Linear]:
+    """Leave out the layer that takes the data, whose size an output may well have too."""
+    if any(x.convolution for x in layers):
+        return [x for x in layers if x.inputs > _COLORS or not x.convolution]
+    in_one_module = len({parent(x.leaf.layer) for x in layers}) == 1
+    if len(layers) > 2 and in_one_module and all(re.search(r"\d", x.leaf.layer) for x in layers):
+        return sorted(layers, key=lambda x: _order(x.leaf))[1:]
+    return layers
+
+
+def _may_follow(other: Leaf, leaf: Leaf) -> bool:
+    same_series = _without_numbers(other.path) == _without_numbers(leaf.path)
+    return _order(other) > _order(leaf) if same_series else _depth(other) <= _depth(leaf)
+
+
+def _outermost(layers: list[Linear]) -> list[Linear]:
+    least = min((_depth(x.leaf) for x in layers), default=0)
+    return [x for x in layers if _depth(x.leaf) == least]
+
+
+def _depth(leaf: Leaf) -> int:
+    return leaf.layer.count("/")
+
+
+def _order(leaf: Leaf) -> str:
+    """A key that sorts Dense_10 after Dense_9."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), leaf.path)
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "", path)
+
+
+def _outline(layer: Linear) -> tuple[str, int, int]:
+    """What the same layer of two blocks has in common."""
+    return _without_numbers(layer.leaf.path), layer.inputs, layer.outputs
+
+
+def _paths(layers: Sequence[Linear]) -> list[str]:
+    return [x.leaf.path for x in layers]

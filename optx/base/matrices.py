@@ -1,0 +1,259 @@
+"""Which leaves are matrices, and how to get the matrices out of a leaf and back."""
+
+import dataclasses
+import fnmatch
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from optx.base import heads, layers, trees
+from optx.base.layers import IN, OUT, STACK, Leaf
+from optx.base.numerics import is_inexact
+
+Overrides: TypeAlias = Mapping[str, str | int]
+Shape: TypeAlias = tuple[int, ...]
+
+_CHOICES = (
+    "'adamw' (not a matrix), 'matrix', a number of matrices that are fused along the outputs, or "
+    "one of the words in, out and stack for each axis, as in 'in out out'"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """A leaf as a stack of matrices, whose rows are the inputs or outputs, whichever come first.
+
+    Attributes:
+        axes: What each axis of the leaf counts: "in", "out" or "stack".
+        parts: The number of matrices that lie side by side along the outputs.
+    """
+
+    axes: tuple[str, ...]
+    parts: int = 1
+
+    def shape(self, leaf_shape: Sequence[int]) -> tuple[int, int, int]:
+        """The number of matrices, and the rows and columns of each."""
+        sizes, groups = self._grouped(leaf_shape)
+        count, rows, columns = (math.prod(sizes[axis] for axis in group) for group in groups)
+        return count, rows, columns
+
+    def split(self, x: jax.Array) -> jax.Array:
+        """The matrices of `x`, as one array of rank 3."""
+        sizes, groups = self._grouped(x.shape)
+        order = [axis for group in groups for axis in group]
+        return x.reshape(sizes).transpose(order).reshape(self.shape(x.shape))
+
+    def join(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
+        """The leaf of `shape` whose matrices are `stack`."""
+        sizes, groups = self._grouped(shape)
+        order = [axis for group in groups for axis in group]
+        moved = stack.reshape([sizes[axis] for axis in order])
+        return moved.transpose(np.argsort(order).tolist()).reshape(shape)
+
+    def _grouped(self, shape: Sequence[int]) -> tuple[list[int], list[list[int]]]:
+        """The shape with an axis for the parts, and its axes of matrices, rows and columns."""
+        sizes, axes = list(shape), list(self.axes)
+        if self.parts > 1:
+            first = axes.index(OUT)
+            sizes[first : first + 1] = self.parts, sizes[first] // self.parts
+            axes.insert(first, STACK)
+        outputs_first = IN in axes and axes.index(OUT) < axes.index(IN)
+        roles = (STACK, OUT, IN) if outputs_first else (STACK, IN, OUT)
+        return sizes, [[i for i, axis in enumerate(axes) if axis == role] for role in roles]
+
+
+class _Treatment(NamedTuple):
+    view: View | None
+    reason: str = ""
+
+
+def checked_overrides(matrices: Any) -> tuple[tuple[str, str | int], ...]:
+    """The argument `matrices` as hashable pairs, the longest pattern first."""
+    if matrices is None:
+        return ()
+    if not isinstance(matrices, Mapping) or not all(isinstance(key, str) for key in matrices):
+        raise TypeError(
+            f"matrices is {matrices!r}; map patterns to treatments, as in "
+            "{'*/head/kernel': 'adamw', '*/qkv/kernel': 3}."
+        )
+    for pattern, choice in matrices.items():
+        axes = set(choice.split()) if isinstance(choice, str) else set()
+        is_layout = axes - {STACK} == {IN, OUT}
+        if not (is_layout or choice in ("adamw", "matrix") or (type(choice) is int and choice > 0)):
+            raise ValueError(f"matrices gives {choice!r} for {pattern!r}; pass {_CHOICES}.")
+    return tuple(sorted(matrices.items(), key=lambda item: (-len(item[0]), item[0])))
+
+
+def views(
+    params: Any,
+    *,
+    stacked: trees.Patterns | None = None,
+    matrices: Overrides | None = None,
+    others: bool = True,
+) -> list[View | None]:
+    """A view for each leaf of `params`, or None where it is no matrix.
+
+    Only paths, shapes and container types matter. A leaf's shape can bear on its neighbours'
+    views, so pass the parameters or a tree like them, and not gradients of which some are None.
+
+    Args:
+        params: The parameters.
+        stacked: The leaves whose first axis counts layers.
+        matrices: Treatments by pattern; the longest pattern that matches a leaf decides.
+        others: Whether there is another rule for what isn't a hidden matrix. If there is none,
+            every floating-point leaf gets a view, and a vector is one row.
+    """
+    return [treatment.view for treatment in _treatments(params, stacked, matrices, others)]
+
+
+def describe(
+    params: Any,
+    *,
+    stacked: trees.Patterns | None = None,
+    matrices: Overrides | None = None,
+    others: bool = True,
+) -> list[str | None]:
+    """In words, what `views` makes of each leaf; None for a leaf that isn't trained."""
+    texts: list[str | None] = []
+    treatments = _treatments(params, stacked, matrices, others)
+    for leaf, (view, reason) in zip(trees.flatten(params).leaves, treatments, strict=True):
+        if view is None:
+            texts.append(f"elementwise ({reason})" if reason else None)
+        else:
+            count, rows, columns = view.shape(np.shape(leaf))
+            texts.append(f"{count} {'matrix' if count == 1 else 'matrices'} of {rows} x {columns}")
+    return texts
+
+
+def _treatments(
+    params: Any, stacked: trees.Patterns | None, matrices: Overrides | None, others: bool
+) -> tuple[_Treatment, ...]:
+    paths, values, _ = trees.flatten(params)
+    masked = trees.masked_paths(params)
+    overrides = checked_overrides(matrices)
+    trees.matches("matrices", [pattern for pattern, _ in overrides], paths + masked)
+    in_stack = trees.matches("stacked", () if stacked is None else stacked, paths + masked)
+    model = []
+    for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=False):
+        shape = np.shape(x) if is_inexact(x) else None
+        if is_stacked and shape == ():
+            raise ValueError(
+                f"stacked matches the scalar at {trees.show(path)}, which has no axis of layers; "
+                "narrow the pattern."
+            )
+        model.append(Leaf(path, shape[1:] if shape and is_stacked else shape, is_stacked, owner))
+    model += [Leaf(path, None) for path in masked]
+    return _decide(tuple(model), overrides, others)[: len(paths)]
+
+
+def _owners(tree: Any) -> list[str]:
+    """For each leaf, the classes from `equinox.nn` of the node that holds it."""
+    if trees.is_leaf(tree) or jax.tree_util.all_leaves([tree]):
+        return [""]
+    classes = [cls.__name__ for cls in type(tree).__mro__ if "equinox.nn" in cls.__module__]
+    owners = []
+    for child in jax.tree.leaves(tree, lambda node: node is not tree):
+        is_leaf = trees.is_leaf(child) or jax.tree_util.all_leaves([child])
+        owners += [" ".join(classes)] if is_leaf else _owners(child)
+    return owners
+
+
+@functools.lru_cache(maxsize=64)
+def _decide(
+    model: tuple[Leaf, ...], overrides: tuple[tuple[str, str | int], ...], others: bool
+) -> tuple[_Treatment, ...]:
+    choices = {
+        leaf.path: next((x for key, x in overrides if fnmatch.fnmatchcase(leaf.path, key)), None)
+        for leaf in model
+    }
+    kinds = _elementwise_kinds(model, choices) if others else {}
+    treatments = []
+    for leaf in model:
+        choice = choices[leaf.path]
+        if leaf.shape is None:
+            treatments.append(_Treatment(None))
+        elif choice == "adamw" and not others:
+            raise ValueError(
+                f"matrices gives 'adamw' for {trees.show(leaf.path)}, but this rule takes only "
+                "matrices; give the Rule an `otherwise`, or put the leaf in another group."
+            )
+        elif choice == "adamw":
+            treatments.append(_Treatment(None, "as asked"))
+        elif choice is None and leaf.path in kinds:
+            treatments.append(_Treatment(None, kinds[leaf.path]))
+        else:
+            treatments.append(_Treatment(_view(leaf, choice, model)))
+    return tuple(treatments)
+
+
+def _elementwise_kinds(model: Sequence[Leaf], choices: Mapping[str, Any]) -> dict[str, str]:
+    """The paths of the leaves that aren't hidden matrices, with what they are."""
+    kinds = {x.path: kind for x in model if (kind := layers.elementwise_kind(x))}
+    maps = [x for x in model if x.path not in kinds]
+    found = [x.path for x in maps if heads.is_named_head(x)]
+    if not found:
+        seen = [x for x in model if x.shape and 0 not in x.shape]
+        tables = [x.shape or () for x in seen if kinds.get(x.path) == "an embedding"]
+        linear = [layer for x in seen if x.path not in kinds and (layer := _linear(x, model))]
+        unseen = [x for x in maps if x.shape is None and x.name in ("kernel", "weight")]
+        certain, doubtful = heads.unnamed_heads(linear, tables, unseen)
+        if doubtful and all(choices[path] is None for path in doubtful):
+            raise ValueError(
+                f"Names and shapes don't tell whether any of {', '.join(map(repr, doubtful))} is "
+                f"the output head. Pass matrices={{{doubtful[-1]!r}: 'adamw'}} with each one that "
+                "is, or 'matrix' in place of 'adamw' if none is."
+            )
+        found = list(certain)
+    return kinds | dict.fromkeys(found, "the output head")
+
+
+def _linear(leaf: Leaf, model: Sequence[Leaf]) -> heads.Linear | None:
+    axes, shape = layers.axes_of(leaf, model), leaf.shape or ()
+    if axes is None:
+        return None
+    inputs, outputs = ([n for n, a in zip(shape, axes, strict=True) if a == b] for b in (IN, OUT))
+    if len(inputs) > 1 and not layers.in_attention(leaf):
+        channels = inputs[0] if leaf.outputs_first else inputs[-1]
+        return heads.Linear(leaf, channels, math.prod(outputs), convolution=True)
+    return heads.Linear(leaf, math.prod(inputs), math.prod(outputs), convolution=False)
+
+
+def _view(leaf: Leaf, choice: str | int | None, model: Sequence[Leaf]) -> View:
+    shape = leaf.shape or ()
+    where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
+    if isinstance(choice, str) and choice != "matrix":
+        axes: tuple[str, ...] | None = tuple(choice.split())
+    elif len(shape) > 2 and layers.elementwise_kind(leaf):  # Such as positions of (1, T, d).
+        axes = (IN,) * (len(shape) - 1) + (OUT,)
+    else:
+        axes = layers.axes_of(leaf, model)
+    if axes is None:
+        raise ValueError(_unsettled(leaf, where, model))
+    if len(axes) != len(shape):
+        raise ValueError(
+            f"matrices gives {choice!r} for {where}, which has the shape {shape}; give one word "
+            "for each axis."
+        )
+    parts = choice if isinstance(choice, int) else 1
+    if parts > 1 and (not shape or shape[axes.index(OUT)] % parts):
+        raise ValueError(
+            f"matrices splits {where} in {parts}, which doesn't divide the outputs of its shape "
+            f"{shape}; pass a number that does."
+        )
+    return View((STACK,) * leaf.stacked + axes, parts)
+
+
+def _unsettled(leaf: Leaf, where: str, model: Sequence[Leaf]) -> str:
+    rank = len(leaf.shape or ())
+    layout = " ".join([STACK] * (rank - 2) + [IN, OUT])
+    pattern, _ = layers.stack_around(leaf, model)
+    stack = f"If its first axis counts layers or experts, pass stacked={pattern!r}. Otherwise pass"
+    return (
+        f"The path and the shape {leaf.shape} don't tell which matrices are in {where}. "
+        f"{'Pass' if leaf.stacked else stack} matrices={{{leaf.path!r}: {layout!r}}}, with in, out "
+        "or stack for each axis, or with 'adamw' if it holds no matrix."
+    )
