@@ -1,0 +1,78 @@
+"""The names that JAX moves or changes between versions, each behind one of optx's own.
+
+No other module uses them, so a new version of JAX should need changes only here.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
+
+enable_x64 = jax.enable_x64
+auto_axes = jax.sharding.auto_axes
+reshard = jax.sharding.reshard
+use_abstract_mesh = jax.sharding.use_abstract_mesh
+
+_core: Any = jax.extend.core if hasattr(jax.extend.core, "valid_jaxtype") else jax.core
+valid_jaxtype = _core.valid_jaxtype
+jaxprs_in_params = _core.jaxprs_in_params
+
+
+def is_traced(x: Any) -> bool:
+    """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_symbolic_zero(cotangent: Any) -> bool:
+    """Whether a custom derivative was told that nothing depends on this result."""
+    return isinstance(cotangent, SymbolicZero)
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether an equation's input is a constant, held in `atom.val`."""
+    return isinstance(atom, Literal)
+
+
+def typed_sharding(x: Any) -> Any:
+    """The mesh and the explicit spec that the type of `x` carries, traced or not."""
+    return jax.typeof(x).sharding
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The axes of the enclosing `shard_map` along which `x` may differ."""
+    kind: Any = jax.typeof(x)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+
+# Other spellings of an operation; the capitalized ones are those under `jax_remat3`.
+_OPERATIONS = {
+    "closed_call": "jit",
+    "remat2": "checkpoint",
+    "RematTraced": "checkpoint",
+    "CheckpointName": "name",
+}
+
+
+def operation(eqn: Any) -> tuple[str, dict[str, Any]]:
+    """The name and the parameters of what an equation does."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "call_hi_primitive":
+        name, params = type(params["_prim"]).__name__, params["_prim"].params
+    return _OPERATIONS.get(name, name), params
+
+
+def body_of(params: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
+    """The jaxpr that a `jit` or `checkpoint` operation calls, and its constants."""
+    body = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+
+
+def bind(eqn: Any, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """The results of an equation on `args`, with `changes` to its parameters."""
+    params = eqn.primitive.get_bind_params(eqn.params | changes)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    result = eqn.primitive.bind(*functions, *args, **params)
+    return result if eqn.primitive.multiple_results else [result]
