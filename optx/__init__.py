@@ -3,6 +3,7 @@
 from optx import compat, rules, sign_decay, testing
 from optx.autodiff import sparse_grad, sparse_value_and_grad
 from optx.base.rows import IndexedSlices
+from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.optimizers import (
@@ -20,6 +21,7 @@ from optx.optimizers import (
 from optx.pieces import (
     add_decayed_weights,
     add_l1_decay,
+    chain,
     clip,
     clip_by_global_norm,
     clip_by_norm,
@@ -53,6 +55,7 @@ __all__ = [
     "Slot",
     "Slots",
     "Step",
+    "Transformation",
     "accumulate",
     "adabound",
     "adadelta",
@@ -64,6 +67,7 @@ __all__ = [
     "addsign",
     "amsgrad",
     "build_optimizer",
+    "chain",
     "clip",
     "clip_by_global_norm",
     "clip_by_norm",
@@ -98,4 +102,5 @@ __all__ = [
     "standardize",
     "stochastic_rounding",
     "testing",
+    "transformation",
 ]

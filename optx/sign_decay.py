@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx.base import checks
+from optx.base import checks, values
 
 __all__ = ["cosine", "linear", "restart"]
 
 
+@values.schedule
 def linear(decay_steps: float) -> checks.Schedule:
     """f = 1 - s/T.
 
@@ -25,6 +26,7 @@ def linear(decay_steps: float) -> checks.Schedule:
     return _decay(lambda s, total: (total - s) / total, decay_steps, 1, None)
 
 
+@values.schedule
 def cosine(
     decay_steps: float, num_periods: float = 0.5, zero_after: float | None = None
 ) -> checks.Schedule:
@@ -43,6 +45,7 @@ def cosine(
     )
 
 
+@values.schedule
 def restart(
     decay_steps: float, num_periods: float = 1, zero_after: float | None = None
 ) -> checks.Schedule:

@@ -3,15 +3,17 @@
 import math
 import numbers
 from collections.abc import Callable, Collection
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
+StateDtype: TypeAlias = Literal["float32", "float64", "bfloat16", "int8"] | np.dtype | type | None
 
 T = TypeVar("T")
 
@@ -77,6 +79,13 @@ def choice(name: str, value: T, choices: Collection[T]) -> T:
     if value not in tuple(choices):
         raise ValueError(f"{name} is {value!r}; pass one of {', '.join(map(repr, choices))}.")
     return value
+
+
+def init_and_update(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
+    """Return `value`, able to take extra arguments, if it is a transformation."""
+    if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
+        raise TypeError(f"{name} is {value!r}; pass a transformation, such as optx.adam(1e-3).")
+    return optax.with_extra_args_support(value)
 
 
 def is_zero(value: Any) -> bool:

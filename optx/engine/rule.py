@@ -66,6 +66,7 @@ class Rule:
         update: Callable[..., jax.Array],
         slots: Mapping[str, Slot | checks.Scalar] | None = None,
         *,
+        scope: str | None = None,
         applies_rate: bool = False,
         **hyperparameters: Any,
     ) -> None:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import optax
-
 from optx import rules
-from optx.base.checks import Scalar, ScalarOrSchedule
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.trees import Mask
-from optx.engine import optimizer
+from optx.base.values import Transformation, transformation
+from optx.engine import RuleState, optimizer
 
 
+@transformation
 def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule | None = None,
@@ -19,8 +19,8 @@ def sgd(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """Gradient descent, with optional heavy-ball or Nesterov momentum.
 
         b ← momentum·b + g
@@ -47,6 +47,7 @@ def sgd(
     )
 
 
+@transformation
 def adagrad(
     learning_rate: ScalarOrSchedule,
     initial_accumulator_value: Scalar = 0.1,
@@ -55,8 +56,8 @@ def adagrad(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """Adagrad, from Duchi et al., "Adaptive Subgradient Methods" (2011).
 
         s ← s + |g|², from `initial_accumulator_value`
@@ -80,6 +81,7 @@ def adagrad(
     )
 
 
+@transformation
 def rmsprop(
     learning_rate: ScalarOrSchedule,
     decay: ScalarOrSchedule = 0.9,
@@ -94,8 +96,8 @@ def rmsprop(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """RMSProp, from Tieleman and Hinton's lecture 6.5 (2012).
 
         v ← decay·v + (1 - decay)·|g|², from `initial_scale`
@@ -125,6 +127,7 @@ def rmsprop(
     )
 
 
+@transformation
 def adadelta(
     learning_rate: ScalarOrSchedule | None = None,
     rho: ScalarOrSchedule = 0.9,
@@ -134,8 +137,8 @@ def adadelta(
     *,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """Adadelta, from Zeiler, "ADADELTA: An Adaptive Learning Rate Method" (2012).
 
         v ← rho·v + (1 - rho)·|g|²

@@ -4,16 +4,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optx import rules
 from optx.base import checks
-from optx.base.checks import Scalar, ScalarOrSchedule
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.trees import Mask
-from optx.engine import optimizer
+from optx.base.values import Transformation, transformation
+from optx.engine import RuleState, optimizer
 from optx.engine.decay import value_at
 
 
+@transformation
 def adam(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
@@ -26,8 +27,8 @@ def adam(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """Adam, from Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
 
         m ← b1·m + (1 - b1)·g        m̂ = m / (1 - b1^t)
@@ -55,6 +56,7 @@ def adam(
     )
 
 
+@transformation
 def adamw(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
@@ -67,8 +69,8 @@ def adamw(
     *,
     nesterov: bool = False,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """`adam` with decoupled weight decay.
 
         p ← p - lr·(m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p)
@@ -94,6 +96,7 @@ def adamw(
     )
 
 
+@transformation
 def amsgrad(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
@@ -107,8 +110,8 @@ def amsgrad(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """AMSGrad: `adam` whose denominator never shrinks.
 
         w ← max(w, v̂)
@@ -144,6 +147,7 @@ def amsgrad(
     )
 
 
+@transformation
 def adabound(
     learning_rate: ScalarOrSchedule,
     final_lr: ScalarOrSchedule = 0.1,
@@ -157,8 +161,8 @@ def adabound(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """AdaBound: Adam with each element's rate held between bounds that close on `final_lr`.
 
         F = final_lr·lr / base_learning_rate

@@ -1,16 +1,15 @@
 """The sign-agreement optimizers."""
 
 import math
-from typing import Any
-
-import optax
 
 from optx import rules
-from optx.base.checks import ScalarOrSchedule
+from optx.base.checks import ScalarOrSchedule, StateDtype
 from optx.base.trees import Mask
-from optx.engine import optimizer
+from optx.base.values import Transformation, transformation
+from optx.engine import RuleState, optimizer
 
 
+@transformation
 def addsign(
     learning_rate: ScalarOrSchedule,
     alpha: ScalarOrSchedule = 1.0,
@@ -20,8 +19,8 @@ def addsign(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """AddSign, from Bello et al., "Neural Optimizer Search with Reinforcement Learning" (2017).
 
         m ← beta·m + (1 - beta)·g
@@ -47,6 +46,7 @@ def addsign(
     )
 
 
+@transformation
 def powersign(
     learning_rate: ScalarOrSchedule,
     base: ScalarOrSchedule = math.e,
@@ -56,8 +56,8 @@ def powersign(
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """PowerSign, from the same paper as `addsign`, and with the same m and f.
 
         p ← p - lr·base^(f·sign(g)·sign(m))·g

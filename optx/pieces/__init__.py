@@ -1,5 +1,6 @@
 """Small transformations to compose with `optax.chain`."""
 
+from optx.pieces.chaining import chain
 from optx.pieces.clipping import clip, clip_by_global_norm, clip_by_norm
 from optx.pieces.directions import (
     scale_by_adabound,
@@ -19,6 +20,7 @@ from optx.pieces.statistics import standardize
 __all__ = [
     "add_decayed_weights",
     "add_l1_decay",
+    "chain",
     "clip",
     "clip_by_global_norm",
     "clip_by_norm",

@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optx.base import checks
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated
 from optx.base.reductions import entries, norm
 from optx.base.rows import densified, merged
+from optx.base.values import Transformation, transformation
 from optx.engine.gates import Flags, gateable, zero_unless_kept
 from optx.engine.gradients import line_up, map_gradients, map_values, scaled
 from optx.pieces.stateless import leafwise
 
 
-def clip(
-    max_delta: checks.Scalar, *, min_delta: float | None = None
-) -> optax.GradientTransformationExtraArgs:
+@transformation
+def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transformation:
     """g ↦ min(max(g, min_delta), max_delta), where `min_delta` defaults to `-max_delta`.
 
     A range without zero changes every row, so it makes a sparse gradient dense.
@@ -45,9 +44,8 @@ def clip(
     return leafwise(clipped)
 
 
-def clip_by_norm(
-    max_norm: checks.Scalar, *, axis_name: Hashable | None = None
-) -> optax.GradientTransformationExtraArgs:
+@transformation
+def clip_by_norm(max_norm: checks.Scalar, *, axis_name: Hashable | None = None) -> Transformation:
     """g ↦ g·min(1, max_norm/‖g‖) for each tensor, with `axis_name` as in `clip_by_global_norm`.
 
     Examples:
@@ -66,9 +64,10 @@ class ClipState(NamedTuple):
     grad_norm: jax.Array
 
 
+@transformation
 def clip_by_global_norm(
     max_norm: checks.Scalar, axis_name: Hashable | None = None, *, eps: checks.Scalar = 0.0
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """g ↦ g·min(1, max_norm/(‖g‖ + eps)), with the norm taken over all leaves.
 
     From Pascanu et al., "On the difficulty of training recurrent neural networks" (2013).
@@ -93,7 +92,7 @@ def clip_by_global_norm(
 
 def clip_by_measure(
     measure: Callable[[list[jax.Array]], jax.Array], max_norm: checks.Scalar, eps: checks.Scalar
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """`clip_by_global_norm` with any joint norm of the leaves."""
     limit = checks.number("max_norm", max_norm, "[0, inf]")
     eps = checks.number("eps", eps)
@@ -113,7 +112,7 @@ def clip_by_measure(
         clipped = map_gradients(lambda g: scaled(merged(g), factor), leaves)
         return treedef.unflatten(clipped), ClipState(size.astype(state.grad_norm.dtype))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)
 
 
 def _shrink(size: jax.Array, limit: checks.Scalar) -> jax.Array:

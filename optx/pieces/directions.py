@@ -6,21 +6,21 @@ Arguments are those of the optimizer of the same name, which gives the equations
 import math
 from typing import Any
 
-import optax
-
 from optx import rules
-from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.engine import scale_by_rule
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.values import Transformation, transformation
+from optx.engine import RuleState, scale_by_rule
 
 
+@transformation
 def scale_by_momentum(
     momentum: ScalarOrSchedule | None = 0.9,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = b, where b ← momentum·b + g; see `sgd`.
 
     Examples:
@@ -34,6 +34,7 @@ def scale_by_momentum(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_adam(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
@@ -43,8 +44,8 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = m̂ / (√v̂ + eps); see `adam`.
 
     Examples:
@@ -58,6 +59,7 @@ def scale_by_adam(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_amsgrad(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
@@ -68,8 +70,8 @@ def scale_by_amsgrad(
     bias_correction_nu: bool = True,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = m̂ / (√max(v̂) + eps); see `amsgrad`.
 
     Examples:
@@ -92,13 +94,14 @@ def scale_by_amsgrad(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_adadelta(
     rho: ScalarOrSchedule = 0.9,
     eps: ScalarOrSchedule = 1e-6,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = g·√((u + eps) / (v + eps)); see `adadelta`.
 
     Examples:
@@ -112,13 +115,14 @@ def scale_by_adadelta(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_adagrad(
     initial_accumulator_value: Scalar = 0.1,
     eps: ScalarOrSchedule = 1e-7,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = g / √(Σg² + eps); see `adagrad`.
 
     Examples:
@@ -132,6 +136,7 @@ def scale_by_adagrad(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_rmsprop(
     decay: ScalarOrSchedule = 0.9,
     eps: ScalarOrSchedule = 1e-8,
@@ -143,8 +148,8 @@ def scale_by_rmsprop(
     bias_correction: bool = False,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = g / √(v + eps); see `rmsprop`. Here the rate stays outside any momentum.
 
     Examples:
@@ -160,14 +165,15 @@ def scale_by_rmsprop(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_addsign(
     alpha: ScalarOrSchedule = 1.0,
     beta: ScalarOrSchedule = 0.9,
     sign_decay: ScalarOrSchedule | None = None,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = (alpha + f·sign(g)·sign(m))·g; see `addsign`.
 
     Examples:
@@ -181,14 +187,15 @@ def scale_by_addsign(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_powersign(
     base: ScalarOrSchedule = math.e,
     beta: ScalarOrSchedule = 0.9,
     sign_decay: ScalarOrSchedule | None = None,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = base^(f·sign(g)·sign(m))·g; see `powersign`.
 
     Examples:
@@ -202,6 +209,7 @@ def scale_by_powersign(
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
+@transformation
 def scale_by_adabound(
     base_learning_rate: Scalar,
     final_lr: ScalarOrSchedule = 0.1,
@@ -212,8 +220,8 @@ def scale_by_adabound(
     amsbound: bool = False,
     *,
     lazy: bool = False,
-    state_dtype: Any = None,
-) -> optax.GradientTransformationExtraArgs:
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
     """d = m·clip(√c2/c1 / (√v + eps), lower/base, upper/base); see `adabound`.
 
     The bounds are those for a rate of `base_learning_rate`. A rate further on scales them with it.

@@ -11,17 +11,19 @@ from optx.base import checks, trees
 from optx.base.numerics import wide_dtype, widen
 from optx.base.placement import zero_count
 from optx.base.rows import IndexedSlices, densified, take_rows
+from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask, decayed_leaves, value_at
 from optx.engine.gates import Flags, gateable
 from optx.engine.gradients import Leaf, line_up, map_values, require_params, scaled
 
 
+@transformation
 def add_decayed_weights(
     weight_decay: checks.ScalarOrSchedule = 0.0,
     mask: trees.Mask | None = None,
     *,
     lazy: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """g ↦ g + weight_decay·p.
 
     Before a `scale_by_*` piece this is an L2 penalty. After one it is the decoupled decay of
@@ -44,12 +46,13 @@ def add_decayed_weights(
     return _add_penalty(lambda p: p, weight_decay, mask, lazy)
 
 
+@transformation
 def add_l1_decay(
     weight_decay: checks.ScalarOrSchedule = 0.0,
     mask: trees.Mask | None = None,
     *,
     lazy: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """g ↦ g + weight_decay·sign(p), with sign(0) = 0 and the arguments of `add_decayed_weights`.
 
     Examples:
@@ -75,7 +78,7 @@ class LazyPenaltyState(PenaltyState):
 
 def _add_penalty(
     slope: Callable[[jax.Array], jax.Array], weight_decay: Any, mask: Any, lazy: bool
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     weight_decay = checks.scheduled("weight_decay", weight_decay)
     check_mask(mask, weight_decay)
     lazy = checks.flag("lazy", lazy)
@@ -109,4 +112,4 @@ def _add_penalty(
         ]
         return treedef.unflatten(results), state._replace(count=optax.safe_increment(state.count))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -10,14 +10,16 @@ from optx.base import checks
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated, zero_count
 from optx.base.rows import densified
+from optx.base.values import Transformation, transformation
 from optx.engine.decay import value_at
 from optx.engine.gradients import line_up, scaled
 from optx.pieces.stateless import leafwise
 
 
+@transformation
 def scale(
     step_size: checks.Scalar, bias: checks.Scalar = 0.0, bias_after_scale: bool = True
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """g ↦ step_size·g + bias, or step_size·(g + bias) without `bias_after_scale`.
 
     A bias reaches every row, so it makes a sparse gradient dense.
@@ -49,9 +51,10 @@ class RateState(NamedTuple):
     last_rate: jax.Array
 
 
+@transformation
 def scale_by_learning_rate(
     learning_rate: checks.ScalarOrSchedule | None = None, *, flip_sign: bool = True
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """g ↦ -lr·g: the piece that ends a chain.
 
     Given `params`, it turns a None or integer gradient into zeros, which `optax.apply_updates`
@@ -85,10 +88,11 @@ def scale_by_learning_rate(
         ]
         return treedef.unflatten(steps), _after_step(state, now)
 
-    return optax.GradientTransformationExtraArgs(record_rate(rate).init, update)
+    return Transformation(record_rate(rate).init, update)
 
 
-def record_rate(rate: checks.ScalarOrSchedule) -> optax.GradientTransformationExtraArgs:
+@transformation
+def record_rate(rate: checks.ScalarOrSchedule) -> Transformation:
     """Pass updates on as they are, and keep the step and the rate for `metrics`."""
 
     def init(params: Any) -> RateState:
@@ -100,7 +104,7 @@ def record_rate(rate: checks.ScalarOrSchedule) -> optax.GradientTransformationEx
     ) -> tuple[Any, RateState]:
         return updates, _after_step(state, value_at(rate, state.count))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)
 
 
 def _after_step(state: RateState, used: checks.Scalar) -> RateState:

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optx.base import checks
 from optx.base.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
 from optx.base.placement import replicated
 from optx.base.rows import densified
+from optx.base.values import Transformation, transformation
 from optx.engine.gates import Flags, gateable
 from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, positions
 
@@ -21,9 +21,8 @@ class StandardizeState(NamedTuple):
     variance: jax.Array
 
 
-def standardize(
-    momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5
-) -> optax.GradientTransformationExtraArgs:
+@transformation
+def standardize(momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5) -> Transformation:
     """g ↦ (g - mean(g)) / √(var(g) + eps), over all elements of each leaf.
 
     From Ioffe and Szegedy, "Batch Normalization" (2015). Running averages of the mean and the
@@ -78,4 +77,4 @@ def standardize(
             state = StandardizeState(blend(state.mean, means), blend(state.variance, variances))
         return treedef.unflatten(results), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -29,6 +29,7 @@ def adagrad(
     return Rule(
         _adagrad,
         {"sum_of_squares": Slot(initial, nonnegative=True)},
+        scope="element",
         eps=checks.scheduled("eps", eps),
         eps_in_sqrt=checks.flag("eps_in_sqrt", eps_in_sqrt),
         lr_decay=checks.scheduled("lr_decay", lr_decay),
@@ -67,6 +68,7 @@ def rmsprop(
     return Rule(
         _rmsprop,
         slots if momentum is None else {**slots, "trace": Slot()},
+        scope="element",
         applies_rate=rate_inside,
         decay=checks.scheduled("decay", decay, "[0, 1)" if bias_correction else "[0, 1]"),
         eps=checks.scheduled("eps", eps),
@@ -110,6 +112,7 @@ def adadelta(rho: ScalarOrSchedule = 0.9, eps: ScalarOrSchedule = 1e-6) -> Rule:
     return Rule(
         _adadelta,
         {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)},
+        scope="element",
         rho=checks.scheduled("rho", rho, "[0, 1]"),
         eps=checks.scheduled("eps", eps),
     )

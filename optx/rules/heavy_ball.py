@@ -30,6 +30,7 @@ def momentum(
     return Rule(
         with_momentum,
         {} if momentum is None else {"trace": Slot(dtype=dtype)},
+        scope="element",
         applies_rate=rate_inside,
         **momentum_options(momentum, nesterov, rate_inside),
         dampening=checks.scheduled("dampening", dampening, "[0, 1]"),

@@ -74,6 +74,7 @@ def adam(
     return Rule(
         _adam,
         {**slots, "nu_max": _SQUARES} if amsgrad else slots,
+        scope="element",
         **_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),
         nesterov=checks.flag("nesterov", nesterov),
@@ -121,7 +122,7 @@ def adamax(
     b1: ScalarOrSchedule = 0.9, b2: ScalarOrSchedule = 0.999, eps: ScalarOrSchedule = 1e-8
 ) -> Rule:
     """u ← max(b2·u, |g| + eps); d = (m/c1) / u."""
-    return Rule(_adamax, {"mu": 0.0, "nu": _SQUARES}, **_options(b1, b2, eps))
+    return Rule(_adamax, {"mu": 0.0, "nu": _SQUARES}, scope="element", **_options(b1, b2, eps))
 
 
 def _adamax(g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar) -> Array:
@@ -144,6 +145,7 @@ def nadam(
     return Rule(
         _nadam,
         {"mu": 0.0, "nu": _SQUARES, **({"mu_product": _PRODUCT} if callable(b1) else {})},
+        scope="element",
         **_options(b1, b2, eps),
         momentum_decay=checks.number("momentum_decay", momentum_decay),
         keep_product=callable(b1),
@@ -188,7 +190,7 @@ def radam(
     rho(t) = rho∞ - 2t·b2^t/c2, with rho∞ = 2/(1 - b2) - 1, is the length of the average, and
     r² = (rho - 4)(rho - 2)·rho∞ / ((rho∞ - 4)(rho∞ - 2)·rho).
     """
-    return Rule(_radam, {"mu": 0.0, "nu": _SQUARES}, **_options(b1, b2, eps))
+    return Rule(_radam, {"mu": 0.0, "nu": _SQUARES}, scope="element", **_options(b1, b2, eps))
 
 
 def _radam(g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar) -> Array:
@@ -228,6 +230,7 @@ def adabound(
     return Rule(
         _adabound,
         {"mu": 0.0, "nu": _SQUARES, **({"nu_max": _SQUARES} if amsbound else {})},
+        scope="element",
         **_options(b1, b2, eps),
         base=checks.number("base_learning_rate", base_learning_rate, "(0, inf)"),
         final_lr=checks.scheduled("final_lr", final_lr),

@@ -31,7 +31,7 @@ def addsign(
 ) -> Rule:
     """m ← beta·m + (1 - beta)·g; d = (alpha + f·sign(g)·sign(m))·g, with f the sign decay."""
     alpha = checks.scheduled("alpha", alpha)
-    return Rule(_addsign, {"mu": 0.0}, alpha=alpha, **_options(beta, sign_decay))
+    return Rule(_addsign, {"mu": 0.0}, scope="element", alpha=alpha, **_options(beta, sign_decay))
 
 
 def _addsign(g: Array, slots: Slots, step: Step, alpha: Scalar, beta: Scalar, f: Scalar) -> Array:
@@ -45,7 +45,7 @@ def powersign(
 ) -> Rule:
     """m ← beta·m + (1 - beta)·g; d = base^(f·sign(g)·sign(m))·g, with f the sign decay."""
     base = checks.scheduled("base", base, "(0, inf)")
-    return Rule(_powersign, {"mu": 0.0}, base=base, **_options(beta, sign_decay))
+    return Rule(_powersign, {"mu": 0.0}, scope="element", base=base, **_options(beta, sign_decay))
 
 
 def _powersign(g: Array, slots: Slots, step: Step, base: Scalar, beta: Scalar, f: Scalar) -> Array:

@@ -1,0 +1,188 @@
+"""Transformations and schedules that remember the call that made them.
+
+The call is what they print, compare, hash and pickle as, so equal recipes share one `jit` trace.
+"""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+Arguments = ParamSpec("Arguments")
+State = TypeVar("State")
+Made = TypeVar("Made")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A function, and the arguments that it was given."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """The shortest name under which the function can be imported."""
+        own, parts = self.function.__name__, self.function.__module__.split(".")
+        for length in range(1, len(parts) + 1):
+            module = ".".join(parts[:length])
+            if getattr(sys.modules.get(module), own, None) is self.function:
+                return f"{module}.{own}"
+        return own
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument by its name, defaults included."""
+        bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """What equal calls have in common."""
+        return self.function, hashable(self.arguments)
+
+    def __repr__(self) -> str:
+        keywords = (f"{name}={value!r}" for name, value in self.kwargs.items())
+        return f"{self.name}({', '.join([*map(repr, self.args), *keywords])})"
+
+
+def hashable(value: Any) -> Hashable:
+    """A key that is equal for equal arguments. What can't be compared is equal only to itself."""
+    if isinstance(value, Value):
+        return value
+    if isinstance(value, Mapping):  # In order, since the first pattern that matches wins.
+        return type(value), tuple((key, hashable(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    if isinstance(value, set):
+        return frozenset(value)
+    try:
+        if isinstance(value, np.ndarray | jax.Array):
+            return value.dtype, value.shape, np.asarray(value).tobytes()
+        hash(value)
+    except TypeError:  # A tracer, say.
+        return type(value), id(value)
+    return value
+
+
+class Value:
+    """Stands for its `call`. One put together by hand has none, and is a usual object."""
+
+    call: Call | None = None
+
+    def __eq__(self, other: object) -> bool:
+        if self.call is None:
+            return super().__eq__(other)
+        return isinstance(other, Value) and bool(other.call and self.call.key == other.call.key)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__() if self.call is None else hash(self.call.key)
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.call is None else repr(self.call)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.call is None:
+            return super().__reduce_ex__(protocol)
+        return functools.partial(self.call.function, **self.call.kwargs), self.call.args
+
+
+class Update(Protocol[State]):
+    """The signature of `Transformation.update`."""
+
+    def __call__(
+        self, updates: Any, state: State, params: Any = None, **extra: Any
+    ) -> tuple[Any, State]: ...
+
+
+class Transformation(Value, optax.GradientTransformationExtraArgs, Generic[State]):
+    """Optax's `(init, update)` pair, as a value. Every optimizer, piece and wrapper returns one.
+
+    Examples:
+        >>> import pickle, optx
+        >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3, b2=0.95))
+        >>> tx
+        optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(0.001, b2=0.95))
+        >>> pickle.loads(pickle.dumps(tx)) == tx
+        True
+    """
+
+    init: Callable[[Any], State]
+    update: Update[State]
+
+
+class ScheduleValue(Value):
+    """A function of the step, as a value."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, step: Any) -> Any:
+        return self.function(step)
+
+
+def transformation(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    """Make the `(init, update)` pairs that a function returns into values.
+
+    Examples:
+        >>> import optx
+        >>> @optx.transformation
+        ... def clipped_adam(rate):
+        ...     return optx.chain(optx.clip(1.0), optx.adam(rate))
+        >>> clipped_adam(0.1) == clipped_adam(rate=0.1)
+        True
+    """
+
+    def as_value(tx: Any) -> Value:
+        if not isinstance(tx, Transformation):
+            return Transformation(*optax.with_extra_args_support(tx))
+        return _with_attributes(type(tx)(*tx), tx)
+
+    return _remembering(make, as_value)
+
+
+def schedule(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+    """Make the schedules that a function returns into values. A `Value` keeps its class."""
+
+    def as_value(curve: Any) -> Value:
+        if not isinstance(curve, Value):
+            return ScheduleValue(curve)
+        return _with_attributes(object.__new__(type(curve)), curve)
+
+    return _remembering(make, as_value)
+
+
+def _with_attributes(copy: Value, original: Value) -> Value:
+    vars(copy).update(vars(original))
+    return copy
+
+
+def _remembering(make: Callable[..., Any], as_value: Callable[[Any], Value]) -> Any:
+    @functools.wraps(make)
+    def remembering(*args: Any, **kwargs: Any) -> Value:
+        args, kwargs = _copied(args), _copied(kwargs)
+        made = as_value(make(*args, **kwargs))
+        vars(made)["call"] = Call(remembering, args, kwargs)
+        return made
+
+    return remembering
+
+
+def _copied(value: Any) -> Any:
+    """`value` in containers of its own, which the caller can't change afterwards."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
