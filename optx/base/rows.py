@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx.base.duplicates import UNIQUE, add_rows, merge, spread_padding
 from optx.base.numerics import is_half, wide_dtype, widen
 from optx.base.placement import partitioned, spec_of
 
@@ -87,7 +88,7 @@ class IndexedSlices:
 
         The length stays, so padding takes the place of duplicates: zeros at the row count.
         """
-        values, rows = partitioned(_merge, widen(self.values), self._rows(), self.dense_shape[0])
+        values, rows = partitioned(merge, widen(self.values), self._rows(), self.dense_shape[0])
         return IndexedSlices(values, rows, self.dense_shape)
 
     def to_dense(self) -> jax.Array:
@@ -127,13 +128,8 @@ class IndexedSlices:
             merged, wide = self.merged(), wide_dtype([self])
             total = take_rows(table, merged.indices).astype(wide) + merged.values.astype(wide)
             return put_rows(table, merged.indices, total.astype(table.dtype))
-        return partitioned(
-            lambda table, rows, values: table.at[rows].add(values, mode="drop"),
-            table,
-            self._rows(),
-            self.values.astype(table.dtype),
-            spec=spec_of(table),
-        )
+        values = self.values.astype(table.dtype)
+        return partitioned(add_rows, table, self._rows(), values, spec=spec_of(table))
 
     __radd__ = __add__
 
@@ -199,17 +195,6 @@ def _checked_indices(indices: Any) -> jax.Array:
     return jnp.asarray(indices.astype(np.int32))
 
 
-@jax.jit
-def _merge(values: jax.Array, rows: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    if not rows.size:
-        return values, rows
-    # Sorting the keys alone and searching them is several times quicker than jnp.unique on CPU.
-    ordered = lax.sort(rows, is_stable=False)
-    first = jnp.concatenate([jnp.ones(1, bool), ordered[1:] != ordered[:-1]])
-    segments = jnp.where(rows < count, jnp.searchsorted(ordered, rows), rows.size)
-    return jax.ops.segment_sum(values, segments, rows.size), jnp.where(first, ordered, count)
-
-
 def densified(x: Any) -> Any:
     """`x` as a dense array, if it is sparse."""
     return x.to_dense() if isinstance(x, IndexedSlices) else x
@@ -233,7 +218,7 @@ def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
 def put_rows(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`table` with distinct `rows` replaced by `values`; padding is dropped."""
     return partitioned(
-        lambda table, rows, x: table.at[rows].set(x, mode="drop", wrap_negative_indices=False),
+        lambda table, rows, x: table.at[spread_padding(rows, len(table))].set(x, **UNIQUE),
         table,
         rows,
         values,
