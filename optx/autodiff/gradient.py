@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import valid_jaxtype
 
-from optx.autodiff.lookups import Table, evaluate
-from optx.base import trees
+from optx.autodiff import variables
+from optx.autodiff.lookups import Table, WholeUseError, evaluate
+from optx.base import jax_names, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import partitioned
 from optx.base.rows import IndexedSlices
@@ -26,9 +26,14 @@ def sparse_value_and_grad(
     """`jax.value_and_grad` on the first argument, with `IndexedSlices` for the leaves in `tables`.
 
     No table-sized array is built, and the result densified equals JAX's. A table may be read by any
-    number of whole-row lookups (`nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `t[ids]`, `jnp.take`),
-    after a cast, and inside `jit`, `vmap` and `remat`. Any other use that the value depends on,
-    such as a tied output layer or a lookup inside `scan`, is an error naming the operation.
+    number of whole-row lookups (`nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `t[ids]`, `t[:n]`),
+    after a cast or scaling, and inside `jit`, `vmap` and `remat`. One from which no ids select may
+    be used whole, as `t[:n]` is at full length, and then all its rows are listed. Any other use
+    that the value depends on, such as a tied output layer or a lookup inside `scan`, is an error
+    naming the operation.
+
+    As under `nnx.grad`, what `fun` writes to the NNX variables in its arguments is kept, so dropout
+    and batch norm advance.
 
     Args:
         fun: Returns a scalar, or `(scalar, aux)` with `has_aux`.
@@ -50,50 +55,30 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         paths, leaves, treedef = trees.flatten(params)
-        floats = {i: jnp.asarray(x) for i, x in enumerate(leaves) if is_inexact(x)}
-        chosen = trees.matches("tables", tables, [paths[i] for i in floats])
-        sparse = [i for i, is_table in zip(floats, chosen, strict=True) if is_table]
-        for i in sparse:
-            if not floats[i].ndim:
-                raise ValueError(f"tables matches the scalar {paths[i]!r}; match only tables.")
-        # Flax broadcasts a table of one row instead of looking it up. Its whole gradient is a row.
-        single = [i for i in sparse if len(floats[i]) == 1]
-        sparse = [i for i in sparse if i not in single]
+        places = variables.shared_like(params, treedef.unflatten(range(len(leaves))))
+        distinct = sorted(set(jax.tree.leaves(places)))  # A shared variable counts once.
+        floats = {i: jnp.asarray(leaves[i]) for i in distinct if is_inexact(leaves[i])}
+        chosen = _chosen(tables, paths, floats)
+        arguments = [params, *args, *kwargs.values()]
 
         def flat_fun(floats: dict[int, jax.Array]) -> Any:
             rebuilt = treedef.unflatten([floats.get(i, x) for i, x in enumerate(leaves)])
-            result = fun(rebuilt, *args, **kwargs)
+            given = variables.writable(arguments, rebuilt)
+            watch = variables.Watch(given)
+            keywords = dict(zip(kwargs, given[1 + len(args) :], strict=True))
+            result = fun(*given[: 1 + len(args)], **keywords)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"has_aux is True, so return (value, aux) from fun, not {result}.")
-            return jax.tree.map(lambda x: x if valid_jaxtype(x) else _Constant(x), result)
-
-        traced, shapes = jax.make_jaxpr(flat_fun, return_shape=True)(floats)
-
-        def run(dense: dict[int, Any], zeros: Any, tripwire: Any) -> tuple[Any, Any]:
-            inputs = [Table(i, paths[i], x) if i in sparse else dense[i] for i, x in floats.items()]
-            outputs, lookups = evaluate(traced, inputs, zeros, tripwire)
-            result = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
             value, aux = result if has_aux else (result, None)
-            return value, (aux, lookups)
+            return jax.tree.map(_wrap, (value, (aux, watch.changed())))
 
-        dense = {i: x for i, x in floats.items() if i not in sparse}
-        found = jax.eval_shape(lambda: run(dense, None, 0.0)[1][1])
-        zeros = [jnp.zeros_like(lookup.rows) for lookup in found]
-        differentiate = jax.value_and_grad(run, (0, 1, 2), has_aux=True)
-        (value, (aux, lookups)), (grads, cotangents, _) = differentiate(dense, zeros, 0.0)
-
-        for i in sparse:
-            parts = [
-                _as_slices(cotangent, lookup.indices, lookup.row_axes, floats[i])
-                for lookup, cotangent in zip(lookups, cotangents, strict=True)
-                if lookup.leaf == i
-            ]
-            grads[i] = functools.reduce(operator.add, parts) if parts else _no_rows(floats[i])
-        for i in single:
-            grads[i] = IndexedSlices(grads[i], [0], floats[i].shape)
+        value, extras, grads = _differentiate(flat_fun, floats, chosen)
+        aux, changed = jax.tree.map(_unwrap, extras, is_leaf=lambda x: isinstance(x, _Constant))
+        for place, variable in enumerate(variables.variables_in(arguments)):
+            if place in changed:
+                variable.update_from_state(changed[place])
         gradient = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
-        aux = jax.tree.map(_unwrap, aux, is_leaf=lambda x: isinstance(x, _Constant))
-        return ((value, aux) if has_aux else value), gradient
+        return ((value, aux) if has_aux else value), variables.shared_like(params, gradient)
 
     return value_and_grad
 
@@ -120,12 +105,68 @@ def sparse_grad(
     return grad
 
 
+def _chosen(tables: trees.Patterns, paths: list[str], floats: dict[int, Any]) -> dict[int, str]:
+    """The path of each table, by its place among the leaves."""
+    if not floats:
+        raise ValueError("The first argument holds no float arrays; pass a pytree of parameters.")
+    matched = trees.matches("tables", tables, [paths[i] for i in floats])
+    chosen = {i: paths[i] for i, is_table in zip(floats, matched, strict=True) if is_table}
+    for i, path in chosen.items():
+        if not floats[i].ndim:
+            raise ValueError(f"tables matches the scalar {path!r}; match only tables.")
+    return chosen
+
+
+def _differentiate(
+    fun: Callable[..., Any], floats: dict[int, jax.Array], tables: dict[int, str]
+) -> tuple[Any, Any, dict[int, Any]]:
+    """The value and the extras that `fun(floats)` returns, and the value's gradient."""
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(floats)
+    indexed: set[int] = set()
+
+    def run(dense: dict[int, Any], zeros: Any, tripwire: Any) -> tuple[Any, Any]:
+        inputs = [dense[i] if i in dense else Table(i, tables[i], x) for i, x in floats.items()]
+        outputs, lookups = evaluate(traced, inputs, zeros, tripwire, indexed)
+        value, extras = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return value, (extras, lookups)
+
+    def differentiate(dense: dict[int, Any]) -> Any:
+        found = jax.eval_shape(lambda: run(dense, None, 0.0)[1][1])
+        zeros = [jnp.zeros_like(lookup.rows) for lookup in found]
+        try:
+            return jax.value_and_grad(run, (0, 1, 2), has_aux=True)(dense, zeros, 0.0)
+        except WholeUseError as error:
+            # `t[:n]` leaves no trace when n is the length, so it looks like any other whole use.
+            if error.leaf in indexed:
+                raise
+            whole = error.leaf
+        return differentiate(dense | {whole: floats[whole]})
+
+    # Flax broadcasts a table of one row instead of looking it up.
+    dense = {i: x for i, x in floats.items() if i not in tables or len(x) == 1}
+    (value, (extras, lookups)), (grads, cotangents, _) = differentiate(dense)
+    for i in tables:
+        parts = [
+            _as_slices(cotangent, lookup.indices, lookup.row_axes, floats[i])
+            for lookup, cotangent in zip(lookups, cotangents, strict=True)
+            if lookup.leaf == i
+        ]
+        if i in grads:
+            parts = [IndexedSlices(grads[i], jnp.arange(len(floats[i])), floats[i].shape)]
+        grads[i] = functools.reduce(operator.add, parts) if parts else _no_rows(floats[i])
+    return value, extras, grads
+
+
 @jax.tree_util.register_static
 class _Constant:
     """Carries a part of `aux` that is no array, such as a string, through the trace."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def _wrap(x: Any) -> Any:
+    return x if jax_names.valid_jaxtype(x) else _Constant(x)
 
 
 def _unwrap(x: Any) -> Any:

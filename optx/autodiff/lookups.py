@@ -2,69 +2,88 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Literal
 
-from optx.base import trees
+from optx.autodiff.reads import READERS, Read
+from optx.base import jax_names, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import typed_like
 
 
+class WholeUseError(ValueError):
+    """The value depends on the table at `leaf` other than through its lookups."""
+
+    leaf: int
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """A table on its way to a lookup. Casts are put off until there are only rows to cast."""
+    """A table on its way to a lookup. Casts and scaling wait until there are only rows."""
 
     leaf: int
     path: str
     array: jax.Array
-    casts: tuple[Any, ...] = ()
+    pending: tuple[Callable[[jax.Array, Sequence[int]], jax.Array], ...] = ()
+    has_arithmetic: bool = False
 
-    def cast(self, x: jax.Array) -> jax.Array:
-        return functools.reduce(lax.convert_element_type, self.casts, x)
+    def finish(self, rows: jax.Array, row_axes: Sequence[int]) -> jax.Array:
+        """`rows` after the pending casts and arithmetic."""
+        return functools.reduce(lambda x, step: step(x, row_axes), self.pending, rows)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Derived:
+    """An array made from whole tables, which a lookup may still follow."""
+
+    leaves: frozenset[int]
+    array: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """One read of a table: its result, and the rows that the result's gradient belongs to."""
+    """One read of a table: its result, and the fields of its `Read`."""
 
     rows: jax.Array
     indices: jax.Array
-    leaf: int = dataclasses.field(metadata={"static": True})
     row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    """The axes of `rows` that lie within a row; the others are those of `indices`."""
+    leaf: int = dataclasses.field(metadata={"static": True})
 
 
 def evaluate(
-    traced: Any, inputs: list[Any], offsets: Sequence[jax.Array] | None, tripwire: Any
+    traced: Any,
+    inputs: list[Any],
+    offsets: Sequence[jax.Array] | None,
+    tripwire: Any,
+    indexed: set[int],
 ) -> tuple[list[Any], list[Lookup]]:
     """Run `traced`, adding the n-th of `offsets` to the n-th lookup's result.
 
     A table that is used in any other way is tied to the scalar `tripwire`, and differentiating with
-    respect to that raises if the value turns out to depend on the use.
+    respect to that raises `WholeUseError` if the value turns out to depend on the use. The leaves
+    from which ids select, or might out of sight, are added to `indexed`.
     """
-    run = _Run(offsets, tripwire, [])
+    run = _Run(offsets, tripwire, indexed, [])
     outputs = run.jaxpr(traced.jaxpr, traced.consts, inputs)
     return [run.whole(x, "the function's result") for x in outputs], run.lookups
 
 
-@dataclasses.dataclass
-class _Run:
+class _Run(NamedTuple):
     offsets: Sequence[jax.Array] | None
     tripwire: Any
+    indexed: set[int]
     lookups: list[Lookup]
 
     def jaxpr(self, jaxpr: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
-        def read(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else values[var]
+        def read(atom: Any) -> Any:
+            return atom.val if jax_names.is_literal(atom) else values[atom]
 
         for eqn in jaxpr.eqns:
             with eqn.ctx.manager:
@@ -74,108 +93,152 @@ class _Run:
 
     def whole(self, x: Any, use: str) -> Any:
         """`x` as an ordinary array."""
-        return x.cast(_trap(x.path, use, x.array, self.tripwire)) if isinstance(x, Table) else x
+        if isinstance(x, Table):
+            trapped = _trap((x.leaf, x.path, use), x.array, self.tripwire)
+            return x.finish(trapped, range(1, trapped.ndim))
+        return x.array if isinstance(x, _Derived) else x
 
     def _equation(self, eqn: Any, args: list[Any]) -> list[Any]:
-        name, params = eqn.primitive.name, eqn.params
-        if not any(isinstance(arg, Table) for arg in args):
-            return _bind(eqn, args)
-        if name in ("jit", "closed_call"):
-            body = params.get("jaxpr") or params["call_jaxpr"]
-            return self.jaxpr(body.jaxpr, body.consts, args)
-        if name in ("checkpoint", "remat2"):
-            return self._remat(params, args)
+        if not any(isinstance(arg, Table | _Derived) for arg in args):
+            return jax_names.bind(eqn, args)
+        name, params = jax_names.operation(eqn)
+        if name == "jit":
+            return self.jaxpr(*jax_names.body_of(params), args)
+        if name == "checkpoint":
+            return self._checkpoint(params, args)
+        self.indexed.update(_indexed_leaves(name, params, args))
         table, *rest = args
-        if name == "convert_element_type" and is_inexact(eqn.outvars[0].aval):
-            return [dataclasses.replace(table, casts=(*table.casts, params["new_dtype"]))]
-        if name in ("copy", "name", "sharding_constraint", "reshard"):
-            return [dataclasses.replace(table, array=_bind(eqn, [table.array])[0])]
-        if name in _READERS and (read := _READERS[name](params, table.array.shape, *rest)):
-            rows = table.cast(_bind(eqn, [table.array, *rest])[0])
-            self.lookups.append(Lookup(rows, read[0], table.leaf, read[1]))
-            if self.offsets is None:
-                return [rows]
-            return [rows + typed_like(self.offsets[len(self.lookups) - 1], rows)]
-        use = f"`{name}`" + (" that doesn't read whole rows" if name in _READERS else "")
+        is_readable = isinstance(table, Table) and name in READERS
+        if is_readable and (read := READERS[name](params, table.array.shape, *rest)):
+            return [self._look_up(eqn, table, rest, read)]
+        if postponed := _postponed(eqn, args):
+            return [postponed]
+        return self._use_whole(eqn, args)
+
+    def _look_up(self, eqn: Any, table: Table, starts: list[Any], read: Read) -> jax.Array:
+        # Arithmetic comes before the read, so it must not reach what stands in for a bad id.
+        masks = table.has_arithmetic and eqn.primitive.name == "gather"
+        fills = masks and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+        changes = {"mode": lax.GatherScatterMode.CLIP} if fills else {}
+        (rows,) = jax_names.bind(eqn, [table.array, *starts], **changes)
+        self.lookups.append(Lookup(rows, *read, table.leaf))
+        if self.offsets is not None:
+            rows = rows + typed_like(self.offsets[len(self.lookups) - 1], rows)
+        rows = table.finish(rows, read.row_axes)
+        if not masks:
+            return rows
+        outside = eqn.params["fill_value"] if fills else lax.stop_gradient(rows)
+        inside = lax.expand_dims(read.indices < len(table.array), read.row_axes)
+        return jnp.where(inside, rows, jnp.asarray(outside, rows.dtype))
+
+    def _use_whole(self, eqn: Any, args: list[Any]) -> list[Any]:
+        name, _ = jax_names.operation(eqn)
+        use = f"`{name}`" + (" that doesn't read whole rows" if name in READERS else "")
         if name == "pvary":
             use = "`shard_map` as a replicated value, whose gradient is summed over the shards"
-        return _bind(eqn, [self.whole(arg, use) for arg in args])
+        outputs = jax_names.bind(eqn, [self.whole(arg, use) for arg in args])
+        followed = [arg for arg in args if isinstance(arg, Table | _Derived)]
+        leaves = frozenset().union(*map(_leaves_of, followed))
+        # With a further axis, a batch's, it is an activation and no longer a table.
+        rank = max(arg.array.ndim for arg in followed)
+        return [_Derived(leaves, x) if is_inexact(x) and x.ndim <= rank else x for x in outputs]
 
-    def _remat(self, params: dict[str, Any], args: list[Any]) -> list[Any]:
-        done = len(self.lookups)
+    def _checkpoint(self, params: dict[str, Any], args: list[Any]) -> list[Any]:
+        remaining = self.offsets and self.offsets[len(self.lookups) :]
 
         def body() -> tuple[list[Any], list[Lookup]]:
-            run = _Run(self.offsets and self.offsets[done:], self.tripwire, [])
-            outputs = run.jaxpr(params["jaxpr"], (), args)
+            run = _Run(remaining, self.tripwire, self.indexed, [])
+            outputs = run.jaxpr(*jax_names.body_of(params), args)
+            self.indexed.update(x.leaf for x in outputs if isinstance(x, Table))
             return [run.whole(x, "a result of `remat`") for x in outputs], run.lookups
 
-        prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
+        prevent_cse = any(jax.tree.leaves(params.get("prevent_cse", True)))
         outputs, lookups = jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)()
-        self.lookups += lookups
+        self.lookups.extend(lookups)
         return outputs
 
 
-def _bind(eqn: Any, args: list[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
+def _leaves_of(x: Table | _Derived) -> frozenset[int]:
+    return frozenset({x.leaf}) if isinstance(x, Table) else x.leaves
 
 
-_Read = tuple[jax.Array, tuple[int, ...]] | None
+def _indexed_leaves(name: str, params: dict[str, Any], args: list[Any]) -> frozenset[int]:
+    """The tables from which this operation selects by ids, or might."""
+    if name == "gather" and isinstance(args[0], _Derived):
+        # A loss picks one logit of each row, through a second index or a batching axis.
+        axes = params["dimension_numbers"]
+        choices = [axis for axis in axes.start_index_map if args[0].array.shape[axis] > 1]
+        is_lookup = len(choices) == 1 and not axes.operand_batching_dims
+        return args[0].leaves if is_lookup else frozenset()
+    if name == "dot_general":  # A sum over the rows is a lookup by one-hot ids.
+        summed, _ = params["dimension_numbers"]
+        args = [arg for arg, axes in zip(args, summed, strict=True) if 0 in axes]
+    elif name not in ("gather", "dynamic_slice") and not list(jax_names.jaxprs_in_params(params)):
+        args = []
+    return frozenset(arg.leaf for arg in args if isinstance(arg, Table))
 
 
-def _gather(params: dict[str, Any], shape: tuple[int, ...], starts: jax.Array) -> _Read:
-    axes = params["dimension_numbers"]
-    whole_rows = tuple(params["slice_sizes"]) == (1, *shape[1:])
-    if not whole_rows or axes.operand_batching_dims or 0 not in axes.start_index_map:
+def _postponed(eqn: Any, args: list[Any]) -> Table | None:
+    """The table after an operation that treats all rows alike, or None for any other."""
+    name, params = jax_names.operation(eqn)
+    places = [place for place, arg in enumerate(args) if isinstance(arg, Table)]
+    if len(places) != 1:
         return None
-    indices = starts[..., axes.start_index_map.index(0)].astype(int)
-    if jnp.issubdtype(starts.dtype, jnp.unsignedinteger):  # The cast wraps a huge id round.
-        indices = jnp.where(indices < 0, shape[0], indices)
-    if params["mode"] == lax.GatherScatterMode.CLIP:
-        return jnp.clip(indices, 0, shape[0] - 1), axes.offset_dims
-    # In the other modes JAX drops the gradient of a slice that is out of bounds on any axis.
-    inside = indices >= 0
-    for column, axis in enumerate(axes.start_index_map):
-        inside = inside if axis == 0 else inside & (starts[..., column] == 0)
-    return jnp.where(inside, indices, shape[0]), axes.offset_dims
-
-
-def _dynamic_slice(params: dict[str, Any], shape: tuple[int, ...], *starts: jax.Array) -> _Read:
-    count, *width = params["slice_sizes"]
-    if tuple(width) != shape[1:]:
+    table = args[places[0]]
+    if name in ("copy", "name", "sharding_constraint", "reshard"):
+        return dataclasses.replace(table, array=jax_names.bind(eqn, [table.array])[0])
+    if name == "convert_element_type" and is_inexact(eqn.outvars[0].aval):
+        cast = functools.partial(_cast, params["new_dtype"])
+        return dataclasses.replace(table, pending=(*table.pending, cast))
+    if name not in ("add", "sub", "mul", "div", "neg"):
         return None
-    first = jnp.clip(jnp.asarray(starts[0], int), 0, shape[0] - count)
-    return first + jnp.arange(count), tuple(range(1, len(shape)))
-
-
-def _slice(params: dict[str, Any], shape: tuple[int, ...]) -> _Read:
-    strides = params["strides"] or (1,) * len(shape)
-    rows, *others = map(range, params["start_indices"], params["limit_indices"], strides)
-    if tuple(map(len, others)) != shape[1:]:
+    operands = [arg.array if isinstance(arg, _Derived) else arg for arg in args]
+    same_for_all_rows = all(x is table or jnp.shape(x)[:1] in ((), (1,)) for x in operands)
+    if not same_for_all_rows or eqn.outvars[0].aval.shape != table.array.shape:
         return None
-    return jnp.arange(rows.start, rows.stop, rows.step), tuple(range(1, len(shape)))
+    compute = functools.partial(_compute, eqn, operands, table)
+    return dataclasses.replace(table, pending=(*table.pending, compute), has_arithmetic=True)
 
 
-_READERS: dict[str, Any] = {"gather": _gather, "dynamic_slice": _dynamic_slice, "slice": _slice}
+def _cast(dtype: Any, rows: jax.Array, row_axes: Sequence[int]) -> jax.Array:
+    return lax.convert_element_type(rows, dtype)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _trap(path: str, use: str, table: jax.Array, tripwire: Any) -> jax.Array:
+def _compute(
+    eqn: Any, operands: list[Any], table: Table, rows: jax.Array, row_axes: Sequence[int]
+) -> jax.Array:
+    """`eqn` with `rows` in the table's place, and its other operand laid along them."""
+    along = [size if axis in row_axes else 1 for axis, size in enumerate(rows.shape)]
+
+    def fitted(x: Any) -> Any:
+        return jnp.broadcast_to(x[0], table.array.shape[1:]).reshape(along) if jnp.ndim(x) else x
+
+    return jax_names.bind(eqn, [rows if x is table else fitted(x) for x in operands])[0]
+
+
+_Use = tuple[int, str, str]  # The table's leaf and path, and a phrase for the operation.
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _trap(use: _Use, table: jax.Array, tripwire: Any) -> jax.Array:
     return table
 
 
-def _trap_forward(path: str, use: str, table: Any, tripwire: Any) -> tuple[jax.Array, None]:
+def _trap_forward(use: _Use, table: Any, tripwire: Any) -> tuple[jax.Array, None]:
     return table.value, None
 
 
-def _trap_backward(path: str, use: str, _: None, cotangent: Any) -> tuple[None, None]:
-    if isinstance(cotangent, SymbolicZero):
+def _trap_backward(use: _Use, _: None, cotangent: Any) -> tuple[None, None]:
+    if jax_names.is_symbolic_zero(cotangent):
         return None, None
-    raise ValueError(
-        f"The table at {trees.show(path)} is used in {use}, so its gradient isn't row-sparse. Read "
-        "it only by whole-row lookups outside scan, cond and custom derivatives, or take it out of "
-        "tables to get a dense gradient."
+    leaf, path, operation = use
+    error = WholeUseError(
+        f"The table at {trees.show(path)} is used in {operation}, so its gradient isn't "
+        "row-sparse. Read it only by whole-row lookups outside scan, cond and custom derivatives, "
+        "or take it out of tables to get a dense gradient."
     )
+    error.leaf = leaf
+    raise error
 
 
 _trap.defvjp(_trap_forward, _trap_backward, symbolic_zeros=True)

@@ -1,0 +1,79 @@
+"""Flax NNX variables, which a function may share and change in place, without importing Flax."""
+
+import functools
+from typing import Any
+
+import jax
+
+from optx.base import trees
+
+
+def shared_like(original: Any, copy: Any) -> Any:
+    """`copy`, with one variable wherever `original` holds the same one in several places."""
+    first: dict[int, Any] = {}
+
+    def shared(old: Any, new: Any) -> Any:
+        return first.setdefault(id(old), new) if _is_variable(old) else new
+
+    return jax.tree.map(
+        shared, original, copy, is_leaf=lambda x: _is_variable(x) or trees.is_leaf(x)
+    )
+
+
+def variables_in(arguments: list[Any]) -> list[Any]:
+    """The variables that `arguments` hold, in a fixed order."""
+    return [x for argument in arguments for x in _nodes(argument, "Variable") if _is_variable(x)]
+
+
+def writable(originals: list[Any], first: Any) -> list[Any]:
+    """The arguments with `first` in front, and with variables that the current trace may change."""
+    holders = {i: x for i, x in enumerate(originals) if i == 0 or variables_in([x])}
+    copies = jax.tree.map(lambda x: x, holders) | {0: first}
+    copies = shared_like(holders, copies)
+    return [copies.get(i, x) for i, x in enumerate(originals)]
+
+
+class Watch:
+    """Notices what a function does to the variables and modules in its arguments."""
+
+    def __init__(self, arguments: list[Any]) -> None:
+        self._variables = variables_in(arguments)
+        self._values = [jax.tree.leaves(variable) for variable in self._variables]
+        nodes = (x for argument in arguments for x in _nodes(argument, "Pytree"))
+        self._modules = [x for x in nodes if _is_nnx(type(x), "Pytree")]
+        self._attributes = _nodes(self._modules, "Variable")
+
+    def changed(self) -> dict[int, Any]:
+        """The variables that have new values, by their place in `variables_in`."""
+        if not _are_same(self._attributes, _nodes(self._modules, "Variable")):
+            raise ValueError(
+                "fun adds or replaces an attribute of an NNX module, as `sow` does, and "
+                "sparse_grad passes on only the new values of existing variables. Create the "
+                "variable beforehand and assign to `variable[...]`, or return the value as aux."
+            )
+        return {
+            place: variable
+            for place, variable in enumerate(self._variables)
+            if not _are_same(self._values[place], jax.tree.leaves(variable))
+        }
+
+
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    return list(map(id, old)) == list(map(id, new))
+
+
+def _nodes(tree: Any, name: str) -> list[Any]:
+    """The leaves of `tree`, with each instance of NNX's class `name` left whole."""
+    try:
+        return jax.tree.leaves(tree, lambda node: _is_nnx(type(node), name))
+    except ValueError:  # An argument needn't be a pytree: a dict's keys may have no order.
+        return []
+
+
+def _is_variable(node: Any) -> bool:
+    return _is_nnx(type(node), "Variable")
+
+
+@functools.cache
+def _is_nnx(kind: Any, name: str) -> bool:
+    return any(c.__name__ == name and c.__module__.startswith("flax.nnx") for c in kind.__mro__)
