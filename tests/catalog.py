@@ -19,6 +19,14 @@ OPTIMIZERS = [
     "powersign",
     "adabound",
 ]
+# These have no `scale_by_*` piece, and the costlier suites leave them to the ones above.
+MORE_OPTIMIZERS = [
+    "adamax",
+    "lion",
+    "nadam",
+    "nadamw",
+    "radam",
+]
 RATE = optax.linear_schedule(0.02, 0.01, 10)
 
 
@@ -42,7 +50,7 @@ def adamw(**options):
 
 
 COMPLETE = {
-    **{name: optimizer(name, RATE, weight_decay=0.1) for name in OPTIMIZERS},
+    **{name: optimizer(name, RATE, weight_decay=0.1) for name in OPTIMIZERS + MORE_OPTIMIZERS},
     "sgd-plain": optx.sgd(0.1),
     "rmsprop-full": optx.rmsprop(RATE, centered=True, momentum=0.9, nesterov=True),
     "adamw-lazy": adamw(lazy=True, mask=["table", "*kernel"]),

@@ -1,21 +1,34 @@
-"""Complete optimizers: a rule, a rate and weight decay in one pass of the engine.
+"""Complete optimizers. A family's file holds its rule, its optimizers and its pieces.
 
-Each also takes `weight_decay`, `mask`, `lazy` and `state_dtype`, which `optx.optimizer` describes.
+Each optimizer takes `weight_decay`, `mask` and `state_dtype`, and `lazy` if it can work on some
+rows alone; `optx.optimizer` describes them. Configs can name whatever is listed here.
 """
 
-from optx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
-from optx.optimizers.moments import adabound, adam, adamw, amsgrad
+from optx.optimizers.averaged_squares import adadelta, rmsprop
+from optx.optimizers.bounded import adabound
+from optx.optimizers.evolved_sign import lion
+from optx.optimizers.heavy_ball import sgd
+from optx.optimizers.infinity_norm import adamax
+from optx.optimizers.moments import adam, adamw, amsgrad
+from optx.optimizers.nesterov import nadam, nadamw
+from optx.optimizers.rectified import radam
 from optx.optimizers.sign import addsign, powersign
+from optx.optimizers.summed_squares import adagrad
 
 __all__ = [
     "adabound",
     "adadelta",
     "adagrad",
     "adam",
+    "adamax",
     "adamw",
     "addsign",
     "amsgrad",
+    "lion",
+    "nadam",
+    "nadamw",
     "powersign",
+    "radam",
     "rmsprop",
     "sgd",
 ]

@@ -1,17 +1,96 @@
-"""Adam and its relatives. Those that Optax has keep its arguments, defaults and numbers."""
+"""Adam, AdamW and AMSGrad, with Optax's arguments, defaults and numbers."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
-from optx import rules
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.numerics import over_eps, safe_sqrt
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
-from optx.engine import RuleState, optimizer
-from optx.engine.decay import value_at
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.engine.slots import checked_dtype
+from optx.optimizers.averages import (
+    SQUARES,
+    average,
+    first_moment,
+    gain,
+    moment_options,
+    running_max,
+)
+from optx.optimizers.heavy_ball import FLOAT_DTYPES
+
+
+def adam_rule(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    eps_root: ScalarOrSchedule = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    amsgrad: str | None = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
+    eps_before_correction: bool = False,
+    exact_correction: bool = False,
+) -> Rule:
+    """d = (m/c1) / (√(v/c2 + eps_root) + eps), with c = 1 - b^t.
+
+    Args:
+        nesterov: Use b1·m/c1(t+1) + (1 - b1)·g/c1(t) for m/c1.
+        amsgrad: Use the running maximum of v/c2 (`"corrected"`), or of v itself (`"raw"`).
+        bias_correction_mu: Whether to divide by c1.
+        bias_correction_nu: Whether to divide by c2.
+        eps_before_correction: Divide by (√v + eps)/√c2, as TensorFlow does.
+        exact_correction: Compute c to full precision, as frameworks do that hold b in float64.
+            Otherwise b is rounded to the slots' precision first, as in Optax.
+    """
+    slots = {"mu": Slot(dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)), "nu": SQUARES}
+    return Rule(
+        adam_direction,
+        {**slots, "nu_max": SQUARES} if amsgrad else slots,
+        scope="element",
+        **moment_options(b1, b2, eps),
+        eps_root=checks.scheduled("eps_root", eps_root),
+        nesterov=checks.flag("nesterov", nesterov),
+        amsgrad=checks.choice("amsgrad", amsgrad, (None, "corrected", "raw")),
+        correct_mu=checks.flag("bias_correction_mu", bias_correction_mu),
+        correct_nu=checks.flag("bias_correction_nu", bias_correction_nu),
+        eps_before_correction=checks.flag("eps_before_correction", eps_before_correction),
+        exact_correction=checks.flag("exact_correction", exact_correction),
+    )
+
+
+def adam_direction(
+    g: Array,
+    slots: Slots,
+    step: Step,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar = 0.0,
+    nesterov: bool = False,
+    amsgrad: str | None = None,
+    correct_mu: bool = True,
+    correct_nu: bool = True,
+    eps_before_correction: bool = False,
+    exact_correction: bool = False,
+) -> Array:
+    def gain1(ahead: int) -> Scalar:
+        return gain(step, b1, exact_correction, ahead) if correct_mu else 1
+
+    average(g, slots, b1, b2)
+    m = first_moment(g, slots, b1, nesterov, gain1)
+    gain2 = gain(step, b2, exact_correction) if correct_nu else 1
+    v = (running_max(slots, slots.nu) if amsgrad == "raw" else slots.nu) * gain2
+    if amsgrad == "corrected":
+        v = running_max(slots, v)
+    if eps_before_correction:
+        eps = eps * jnp.sqrt(gain2)
+    return over_eps(m, safe_sqrt(v if checks.is_zero(eps_root) else v + eps_root), eps)
 
 
 @transformation
@@ -45,7 +124,7 @@ def adam(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.1  0.1]
     """
-    rule = rules.adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     return optimizer(
         rule,
         learning_rate,
@@ -84,7 +163,7 @@ def adamw(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.15  0.05]
     """
-    rule = rules.adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     return optimizer(
         rule,
         learning_rate,
@@ -94,6 +173,31 @@ def adamw(
         lazy=lazy,
         state_dtype=state_dtype,
     )
+
+
+@transformation
+def scale_by_adam(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    eps_root: ScalarOrSchedule = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    lazy: bool = False,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """d = m̂ / (√v̂ + eps); see `adam`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.ones(2), optx.scale_by_adam()
+        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [ 1. -1.]
+    """
+    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+    return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
 
 
 @transformation
@@ -127,7 +231,7 @@ def amsgrad(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.1  0.1]
     """
-    rule = rules.adam(
+    rule = adam_rule(
         b1,
         b2,
         eps,
@@ -148,59 +252,35 @@ def amsgrad(
 
 
 @transformation
-def adabound(
-    learning_rate: ScalarOrSchedule,
-    final_lr: ScalarOrSchedule = 0.1,
+def scale_by_amsgrad(
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
-    gamma: ScalarOrSchedule = 1e-3,
     eps: ScalarOrSchedule = 1e-8,
-    amsbound: bool = False,
+    eps_root: ScalarOrSchedule = 0.0,
+    mu_dtype: Any = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
     *,
-    base_learning_rate: Scalar | None = None,
-    weight_decay: ScalarOrSchedule | None = None,
-    mask: Mask | None = None,
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """AdaBound: Adam with each element's rate held between bounds that close on `final_lr`.
-
-        F = final_lr·lr / base_learning_rate
-        r = lr·√(1 - b2^t) / (1 - b1^t) / (√v + eps)
-        r ← clip(r, F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t)))
-        p ← p - r·m
-
-    From Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate" (2019), with m
-    and v as in `adam`. `amsbound` uses the running maximum of v. `base_learning_rate` defaults to
-    the first rate. Give it for a warm-up from 0, and for a rate that `optax.inject_hyperparams`
-    changes.
+    """d = m̂ / (√max(v̂) + eps); see `amsgrad`.
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adabound(0.1)
+        >>> params, tx = jnp.ones(2), optx.scale_by_amsgrad()
         >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
         >>> print(jnp.array_str(updates, precision=3))
-        [-0.1  0.1]
+        [ 1. -1.]
     """
-    if base_learning_rate is None:
-        base_learning_rate = _first_rate(learning_rate)
-    rule = rules.adabound(base_learning_rate, final_lr, b1, b2, gamma, eps, amsbound)
-    return optimizer(
-        rule,
-        learning_rate,
-        weight_decay=weight_decay,
-        mask=mask,
-        lazy=lazy,
-        state_dtype=state_dtype,
+    rule = adam_rule(
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        amsgrad="corrected",
+        bias_correction_mu=bias_correction_mu,
+        bias_correction_nu=bias_correction_nu,
     )
-
-
-def _first_rate(learning_rate: ScalarOrSchedule) -> Scalar:
-    with jax.ensure_compile_time_eval():
-        first = value_at(checks.scheduled("learning_rate", learning_rate), jnp.zeros((), jnp.int32))
-        if not isinstance(first, jax.core.Tracer) and first == 0:
-            raise ValueError(
-                "learning_rate starts at 0, and AdaBound scales its bounds by the rate over a base "
-                "rate; pass base_learning_rate, usually the peak of the warm-up."
-            )
-    return first
+    return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

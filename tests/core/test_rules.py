@@ -10,10 +10,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import optx
-from tests.catalog import OPTIMIZERS, optimizer, updates_of
+from tests.catalog import MORE_OPTIMIZERS, OPTIMIZERS, optimizer, updates_of
 from tests.core import papers
 
-SHARED = [name for name in OPTIMIZERS if hasattr(optax, name)]
+SHARED = [name for name in OPTIMIZERS + MORE_OPTIMIZERS if hasattr(optax, name)]
 
 
 def gradients(dtype=np.float32, steps=30):
@@ -82,6 +82,10 @@ OPTAX_CASES = [
     ("rmsprop", {"eps_in_sqrt": False, "bias_correction": True}),
     ("rmsprop", {"centered": True, "momentum": 0.5, "eps_in_sqrt": False}),
     ("rmsprop", {"centered": True, "bias_correction": True, "initial_scale": 1.0}),
+    ("adamax", {"b1": 0.999, "b2": 0.8, "eps": 1e-3}),
+    ("lion", {"b1": 0.5, "b2": 0.8, "weight_decay": 0.3, "mask": {"w": True, "b": False}}),
+    ("nadamw", {"b1": 0.5, "weight_decay": 0.3, "mask": {"w": True, "b": False}}),
+    ("radam", {"b2": 0.9, "eps": 1e-3, "eps_root": 1e-5, "threshold": 8.0, "nesterov": True}),
 ]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import optx
 
-LAYERS = """base autodiff engine sign_decay rules pieces wrappers reporting optimizers compat config
+LAYERS = """base autodiff engine sign_decay optimizers rules pieces wrappers reporting compat config
 testing cli"""
 PACKAGE = Path(optx.__file__).parent
 
