@@ -7,13 +7,16 @@ import jax.numpy as jnp
 from optx import engine, rules
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
-from optx.compat.arguments import Betas, Transformation
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
+from optx.compat.arguments import Betas
 from optx.compat.torch.schedules import Scheduler, cycled_betas
 from optx.engine.decay import value_at
 
 __all__ = ["AdaBound", "AdaBoundW"]
 
 
+@transformation
 def AdaBound(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -22,6 +25,8 @@ def AdaBound(
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0,
     amsbound: bool = False,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - m·clip(lr·√c2/c1 / (√v + eps), F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t))).
 
@@ -37,9 +42,10 @@ def AdaBound(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.5, 0.5]
     """
-    return _optimizer(lr, betas, final_lr, gamma, eps, weight_decay, amsbound, "coupled")
+    return _optimizer(lr, betas, final_lr, gamma, eps, weight_decay, mask, amsbound, "coupled")
 
 
+@transformation
 def AdaBoundW(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -48,6 +54,8 @@ def AdaBoundW(
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0,
     amsbound: bool = False,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """The step of `AdaBound` on g alone, less weight_decay·p. The rate doesn't scale the decay.
 
@@ -59,7 +67,7 @@ def AdaBoundW(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.6, 0.7]
     """
-    return _optimizer(lr, betas, final_lr, gamma, eps, weight_decay, amsbound, "unscaled")
+    return _optimizer(lr, betas, final_lr, gamma, eps, weight_decay, mask, amsbound, "unscaled")
 
 
 def _optimizer(
@@ -69,6 +77,7 @@ def _optimizer(
     gamma: Any,
     eps: Any,
     weight_decay: Any,
+    mask: Mask | None,
     amsbound: bool,
     decay: str,
 ) -> Transformation:
@@ -79,4 +88,4 @@ def _optimizer(
     base = checks.number(name, base, "(0, inf)")
     rule = rules.adabound(base, final_lr, b1, b2, gamma, eps, amsbound)
     weight_decay = checks.scheduled("weight_decay", weight_decay)
-    return engine.optimizer(rule, lr, weight_decay=weight_decay, decay=decay)
+    return engine.optimizer(rule, lr, weight_decay=weight_decay, mask=mask, decay=decay)

@@ -8,8 +8,9 @@ import optax
 
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
+from optx.base.values import Transformation
+from optx.pieces.chaining import chain
 
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 Betas: TypeAlias = Sequence[ScalarOrSchedule]
 
 
@@ -49,4 +50,8 @@ def refuse(name: str, value: Any, reason: str, remedy: str) -> NoReturn:
 def in_order(*stages: optax.GradientTransformation | None) -> Transformation:
     """A chain of the stages that aren't None. One stage alone keeps its own state's layout."""
     given = [stage for stage in stages if stage is not None]
-    return optax.chain(*given) if len(given) > 1 else optax.with_extra_args_support(given[0])
+    return (
+        chain(*given)
+        if len(given) > 1
+        else Transformation(*optax.with_extra_args_support(given[0]))
+    )

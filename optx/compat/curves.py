@@ -44,9 +44,18 @@ def cosine(start: Scalar, end: Scalar, progress: Array) -> Array:
     return end + (start - end) * jnp.sin(jnp.pi / 2 * (1 - progress)) ** 2
 
 
-def reached(step: Array, marks: Sequence[Scalar]) -> Array:
-    """How many of `marks` are at or before `step`."""
-    return sum((jnp.where(step >= mark, 1.0, 0.0) for mark in marks), jnp.zeros_like(step))
+def reached(step: Array, marks: Sequence[Scalar], side: str = "right") -> Array:
+    """How many of the rising `marks` are at or before `step`; before it if `side` is "left"."""
+    # One search in a table keeps the program small, however many marks there are.
+    method = "compare_all" if len(marks) <= 64 else "scan_unrolled"
+    return jnp.searchsorted(jnp.array(marks, step.dtype), step, side, method=method)
+
+
+def level(
+    step: Array, marks: Sequence[Scalar], levels: Sequence[Scalar], side: str = "right"
+) -> Array:
+    """The entry of `levels` that follows the last mark `reached`."""
+    return jnp.array(levels, step.dtype)[reached(step, marks, side)]
 
 
 def restarts(step: Array, first: Scalar, growth: Scalar) -> tuple[Array, Array]:
@@ -57,9 +66,8 @@ def restarts(step: Array, first: Scalar, growth: Scalar) -> tuple[Array, Array]:
         # Few enough cycles to list. A rounded logarithm could put a restart one step late.
         lengths = [first * float(growth) ** i for i in range(math.ceil(32 / math.log2(growth)) + 1)]
         starts = [sum(lengths[:i]) for i in range(len(lengths))]
-        index = reached(step, starts[1:])
-        start, length = (jnp.array(x, step.dtype)[index.astype(int)] for x in (starts, lengths))
-        return index, (step - start) / length
+        start, length = (level(step, starts[1:], values) for values in (starts, lengths))
+        return reached(step, starts[1:]).astype(step.dtype), (step - start) / length
     index = jnp.floor(jnp.log(1 + step / first * (growth - 1)) / jnp.log(growth))
     scale = growth**index
     return index, (step / first - (scale - 1) / (growth - 1)) / scale

@@ -6,18 +6,23 @@ m and v are moving averages of g and g², and c = 1 - beta^t, where t counts a l
 
 from optx import rules
 from optx.base.checks import ScalarOrSchedule
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
 from optx.compat import torch
-from optx.compat.arguments import Betas, Transformation
+from optx.compat.arguments import Betas
 from optx.compat.torch.preset import preset
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW"]
 
 
+@transformation
 def SGD(
     lr: ScalarOrSchedule,
     momentum: ScalarOrSchedule = 0.0,
     nesterov: bool = False,
     weight_decay: ScalarOrSchedule = 0.0,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + g; p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`.
 
@@ -29,14 +34,17 @@ def SGD(
         >>> [round(x, 3) for x in updates.tolist()]
         [-1.5, 2.0]
     """
-    return torch.SGD(lr, momentum, weight_decay=weight_decay, nesterov=nesterov)
+    return torch.SGD(lr, momentum, weight_decay=weight_decay, nesterov=nesterov, mask=mask)
 
 
+@transformation
 def Adam(
     lr: ScalarOrSchedule,
     betas: Betas = (0.9, 0.999),
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·(m/c1) / (√(v/c2) + eps).
 
@@ -48,14 +56,17 @@ def Adam(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.5, 0.5]
     """
-    return torch.Adam(lr, betas, eps, weight_decay)
+    return torch.Adam(lr, betas, eps, weight_decay, mask=mask)
 
 
+@transformation
 def AdamW(
     lr: ScalarOrSchedule,
     betas: Betas = (0.9, 0.999),
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 1e-2,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """The step of `Adam`, less lr·weight_decay·p.
 
@@ -67,14 +78,17 @@ def AdamW(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.55, 0.6]
     """
-    return torch.AdamW(lr, betas, eps, weight_decay)
+    return torch.AdamW(lr, betas, eps, weight_decay, mask=mask)
 
 
+@transformation
 def Adadelta(
     lr: ScalarOrSchedule = 1.0,
     rho: ScalarOrSchedule = 0.9,
     eps: ScalarOrSchedule = 1e-6,
     weight_decay: ScalarOrSchedule = 0.0,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·d, with d = g·√((u + eps) / (v + eps)) and u the average of past d².
 
@@ -86,14 +100,17 @@ def Adadelta(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.003, 0.003]
     """
-    return torch.Adadelta(lr, rho, eps, weight_decay)
+    return torch.Adadelta(lr, rho, eps, weight_decay, mask=mask)
 
 
+@transformation
 def Adagrad(
     lr: ScalarOrSchedule = 1e-2,
     lr_decay: ScalarOrSchedule = 0.0,
     eps: ScalarOrSchedule = 1e-10,
     weight_decay: ScalarOrSchedule = 0.0,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """s ← s + g²; p ← p - lr/(1 + (t - 1)·lr_decay)·g / √(s + eps).
 
@@ -105,4 +122,6 @@ def Adagrad(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.5, 0.5]
     """
-    return preset(rules.adagrad(0.0, eps, lr_decay=lr_decay), lr, weight_decay, maximize=False)
+    return preset(
+        rules.adagrad(0.0, eps, lr_decay=lr_decay), lr, weight_decay, mask, maximize=False
+    )

@@ -11,8 +11,9 @@ from typing import Any
 from optx import engine, rules, sign_decay
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
+from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
-from optx.compat.arguments import Transformation, beta, optional_momentum
+from optx.compat.arguments import beta, optional_momentum
 
 __all__ = [
     "AdadeltaOptimizer",
@@ -33,6 +34,7 @@ get_cosine_decay_fn = sign_decay.cosine
 get_restart_decay_fn = sign_decay.restart
 
 
+@transformation
 def AddSignOptimizer(
     learning_rate: ScalarOrSchedule = 0.1,
     alpha: ScalarOrSchedule = 1.0,
@@ -55,6 +57,7 @@ def AddSignOptimizer(
     return _optimizer(rules.addsign(alpha, beta, _checked_decay(sign_decay_fn)), learning_rate)
 
 
+@transformation
 def PowerSignOptimizer(
     learning_rate: ScalarOrSchedule = 0.1,
     base: ScalarOrSchedule = math.e,
@@ -76,6 +79,7 @@ def PowerSignOptimizer(
     return _optimizer(rules.powersign(base, beta, _checked_decay(sign_decay_fn)), learning_rate)
 
 
+@transformation
 def AdamOptimizer(
     learning_rate: ScalarOrSchedule = 0.001,
     beta1: ScalarOrSchedule = 0.9,
@@ -97,6 +101,7 @@ def AdamOptimizer(
     return _optimizer(_adam(beta1, beta2, epsilon), learning_rate)
 
 
+@transformation
 def LazyAdamOptimizer(
     learning_rate: ScalarOrSchedule = 0.001,
     beta1: ScalarOrSchedule = 0.9,
@@ -118,6 +123,7 @@ def LazyAdamOptimizer(
     return _optimizer(_adam(beta1, beta2, epsilon), learning_rate, lazy=True)
 
 
+@transformation
 def AdagradOptimizer(
     learning_rate: ScalarOrSchedule,
     initial_accumulator_value: Scalar = 0.1,
@@ -138,6 +144,7 @@ def AdagradOptimizer(
     return _optimizer(rules.adagrad(initial, 0.0), learning_rate, lazy=True)
 
 
+@transformation
 def AdadeltaOptimizer(
     learning_rate: ScalarOrSchedule = 0.001,
     rho: ScalarOrSchedule = 0.95,
@@ -161,6 +168,7 @@ def AdadeltaOptimizer(
     return _optimizer(rule, learning_rate, lazy=True)
 
 
+@transformation
 def RMSPropOptimizer(
     learning_rate: ScalarOrSchedule,
     decay: ScalarOrSchedule = 0.9,
@@ -187,6 +195,7 @@ def RMSPropOptimizer(
     return _optimizer(rule, learning_rate, lazy=True)
 
 
+@transformation
 def MomentumOptimizer(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule,

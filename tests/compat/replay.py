@@ -14,7 +14,7 @@ import optx
 from optx import compat
 from tests.recorders import problem
 
-MODULES = ("torch", "keras", "tf1", "paddle", "megengine", "adabound")
+MODULES = ("torch", "transformers", "keras", "tf1", "paddle", "megengine", "adabound")
 RECORDED = {m: json.loads((problem.RECORDINGS / f"{m}.json").read_text()) for m in MODULES}
 TOLERANCE = 1e-4
 

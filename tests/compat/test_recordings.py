@@ -13,7 +13,10 @@ from tests.recorders import problem
 
 @pytest.mark.parametrize(("module", "run"), replay.cases("runs"))
 def test_trajectory(module, run):
-    start, gradients = problem.start(run["recipe"]), list(problem.gradients(run["feed"]))
+    start, gradients = (
+        problem.start(run["recipe"], run["feed"]),
+        list(problem.gradients(run["feed"])),
+    )
     lead = []
     if module == "paddle" and run["recipe"].startswith("Adam(") and run["feed"] == "sparse":
         # Paddle's sparse Adam on CPU corrects the bias for step t + 1, unlike its dense one.
@@ -45,7 +48,7 @@ def test_signature(module, recorded):
     preset = getattr(getattr(compat, module), recorded["name"])
     ours = [
         [list(item) if isinstance(item, tuple) else item for item in argument]
-        for argument in problem.signature(preset)
+        for argument in problem.signature(preset, without=["mask"])
     ]
     theirs = [
         ["lr", "POSITIONAL_ONLY"] if argument[0] == "optimizer" else argument

@@ -22,12 +22,20 @@ LEAVES = {
     "table": ((6, 2), 0.3),
     "tiny": ((4,), 1e-8),
 }
+# For optimizers that look at whole matrices. A tall one and a wide one tell their axes apart.
+MATRICES = {"large": ((3, 5), 1.0), "small": ((3, 3), 1e-4), "table": ((6, 2), 0.3)}
+STACK = {"stack": ((2, 3, 2), 0.1)}
 MISSING_LEAVES, MISSING_STEPS = ("large", "small"), (0, 1, 4, 9, 10, 11, 20)
 
 Rows = namedtuple("Rows", "values indices shape")
 
 
-def start(recipe):
+def leaves(feed):
+    words = feed.split("+")
+    return {**(MATRICES if "matrices" in words else LEAVES), **(STACK if "stack" in words else {})}
+
+
+def start(recipe, feed="dense"):
     """The initial parameters, chosen so that float32 rounding is small beside the distance moved.
 
     They are zero unless weights decay. A decay given in the recipe is strong and gets weights near
@@ -35,7 +43,7 @@ def start(recipe):
     is weak, and gets weights as small as their gradients.
     """
     random, params = np.random.RandomState(0), {}
-    for name, (shape, size) in LEAVES.items():
+    for name, (shape, size) in leaves(feed).items():
         scale = 1.0 if "weight_decay" in recipe else size / 2 if "AdamW" in recipe else 0.0
         values = random.choice([-1, 1], shape) * random.uniform(0.5, 1, shape)
         params[name] = np.float32(scale * values)
@@ -53,17 +61,18 @@ def gradients(feed):
     faint: everything is a million times smaller, which shows an epsilon added to a norm.
     missing: some leaves have None at some steps, the first step included.
     sparse: "table" has Rows, with duplicates and now and then a listed row of zeros.
+    matrices: every leaf is a matrix. stack: there is also a leaf of rank 3.
     listed: every other leaf has Rows too, which list all of its rows.
     """
     words = feed.split("+")
     random = np.random.RandomState(1)
-    drift = {name: random.choice([-0.7, 0.7], shape) for name, (shape, _) in LEAVES.items()}
+    drift = {name: random.choice([-0.7, 0.7], shape) for name, (shape, _) in leaves(feed).items()}
     for step in range(STEPS):
         # The quiet stretch makes second moments fall, which is when AMSGrad differs from Adam.
         loudness = (0.1 if 10 <= step < 17 else 1.0) * (1e-6 if "faint" in words else 1.0)
         grads = {
             name: np.float32(loudness * size * (drift[name] + random.standard_normal(shape)))
-            for name, (shape, size) in LEAVES.items()
+            for name, (shape, size) in leaves(feed).items()
         }
         rows = random.choice(6, 3, replace=False)
         if "sparse" in words:
@@ -110,7 +119,7 @@ def record_runs(train, recipes):
     runs = []
     for feed, texts in recipes.items():
         for recipe in texts:
-            steps = enumerate(train(recipe, start(recipe), list(gradients(feed))), 1)
+            steps = enumerate(train(recipe, start(recipe, feed), list(gradients(feed))), 1)
             after = {
                 step: {name: _numbers(value) for name, value in params.items()}
                 for step, params in steps
@@ -135,7 +144,7 @@ def record_refusals(train, recipes):
     for feed, texts in recipes.items():
         for recipe in texts:
             try:
-                list(train(recipe, start(recipe), list(gradients(feed))))
+                list(train(recipe, start(recipe, feed), list(gradients(feed))))
             except Exception as error:
                 refusals.append({"recipe": recipe, "feed": feed, "error": type(error).__name__})
             else:

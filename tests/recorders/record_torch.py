@@ -9,6 +9,7 @@ OPTIMIZERS = ["SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "RMSprop", "Adamax"
 OPTIMIZERS += ["SparseAdam"]
 SCHEDULES = ["StepLR", "MultiStepLR", "ExponentialLR", "LinearLR", "PolynomialLR", "CyclicLR"]
 SCHEDULES += ["CosineAnnealingLR", "CosineAnnealingWarmRestarts", "OneCycleLR", "SequentialLR"]
+SCHEDULES += ["ConstantLR", "LambdaLR"]
 
 ONE_CYCLE = "OneCycleLR(0.1, max_lr=0.05, total_steps=24)"
 CYCLIC = "CyclicLR(0.1, base_lr=0.01, max_lr=0.05, step_size_up=4)"
@@ -121,6 +122,13 @@ CURVES = {
     "SequentialLR(0.1, [LinearLR(0.1, total_iters=0), CosineAnnealingLR(0.1, 20)], [0])": SHORT,
     "SequentialLR(0.02, [LinearLR(0.02), OneCycleLR(0.02, 0.5, 36)], [5])": SHORT,
     WARM_CYCLIC: SHORT,
+    "ConstantLR(0.1)": SHORT,
+    "ConstantLR(0.1, factor=0.5, total_iters=0)": range(4),
+    "ConstantLR(0.1, 0.5, 2.5)": range(6),
+    "SequentialLR(0.1, [ConstantLR(0.1, 0.2, 9), ExponentialLR(0.1, 0.9)], [5])": SHORT,
+    "LambdaLR(0.1, lambda epoch: 0.9**epoch)": SHORT,
+    "LambdaLR(0.1, lr_lambda=lambda epoch: epoch // 7)": SHORT,
+    "SequentialLR(0.1, [LambdaLR(0.1, lambda k: k / 5), ConstantLR(0.1)], [5])": SHORT,
 }
 REFUSALS = {
     "dense": [
@@ -140,14 +148,22 @@ REFUSALS = {
         "SGD(lr=LinearLR(0.1, start_factor=0.0))",
         "SGD(lr=CosineAnnealingWarmRestarts(0.1, 5, T_mult=1.5))",
         "SGD(lr=SequentialLR(0.1, [LinearLR(0.1)], [5]))",
+        "SGD(lr=ConstantLR(0.1, factor=1.5))",
     ],
 }
 
-Schedule = namedtuple("Schedule", "name rate args kwargs")
+Schedule = namedtuple("Schedule", "make rate args kwargs")
 Optimizer = namedtuple("Optimizer", "name kwargs clip")
+
+
+def deferred(scheduler):
+    """`scheduler` with a base rate in place of the optimizer, which `attach` supplies later."""
+    return lambda rate, *args, **kwargs: Schedule(scheduler, rate, args, kwargs)
+
+
 NAMES = {
     **{n: lambda n=n, **kwargs: Optimizer(n, kwargs, None) for n in OPTIMIZERS},
-    **{n: lambda rate, *a, n=n, **kwargs: Schedule(n, rate, a, kwargs) for n in SCHEDULES},
+    **{n: deferred(getattr(torch.optim.lr_scheduler, n)) for n in SCHEDULES},
     "clip_grad_norm": lambda *a, **kw: lambda ps: torch.nn.utils.clip_grad_norm_(ps, *a, **kw),
     "chain": lambda clip, optimizer: optimizer._replace(clip=clip),
 }
@@ -160,8 +176,7 @@ def attach(value, optimizer):
     if not isinstance(value, Schedule):
         return value
     kwargs = {key: attach(item, optimizer) for key, item in value.kwargs.items()}
-    scheduler = getattr(torch.optim.lr_scheduler, value.name)
-    return scheduler(optimizer, *attach(list(value.args), optimizer), **kwargs)
+    return value.make(optimizer, *attach(list(value.args), optimizer), **kwargs)
 
 
 def tensor(grad):
@@ -192,8 +207,8 @@ def train(recipe, start, gradients, package=torch.optim, names=NAMES):
         yield {key: param.detach().numpy() for key, param in params.items()}
 
 
-def trace(recipe, steps):
-    schedule = problem.evaluate(recipe, NAMES)
+def trace(recipe, steps, names=NAMES):
+    schedule = problem.evaluate(recipe, names)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=schedule.rate)
     scheduler, group = attach(schedule, optimizer), optimizer.param_groups[0]
     optimizer.step()

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from optx import engine, pieces, rules, wrappers
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
 from optx.compat.arguments import (
-    Transformation,
     amsgrad_form,
     beta,
     in_order,
@@ -19,6 +20,7 @@ from optx.compat.arguments import (
 )
 
 
+@transformation
 def SGD(
     learning_rate: ScalarOrSchedule = 0.01,
     momentum: ScalarOrSchedule = 0.0,
@@ -33,6 +35,8 @@ def SGD(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + lr·g; p ← p - b, or p - (lr·g + momentum·b) with `nesterov`.
 
@@ -48,6 +52,7 @@ def SGD(
     return _optimizer(rule, locals())
 
 
+@transformation
 def Adam(
     learning_rate: ScalarOrSchedule = 0.001,
     beta_1: ScalarOrSchedule = 0.9,
@@ -64,6 +69,8 @@ def Adam(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·(m/c1)·√c2 / (√v + epsilon). `amsgrad` uses the running maximum of v.
 
@@ -78,6 +85,7 @@ def Adam(
     return _optimizer(_adam(beta_1, beta_2, epsilon, amsgrad), locals())
 
 
+@transformation
 def AdamW(
     learning_rate: ScalarOrSchedule = 0.001,
     weight_decay: ScalarOrSchedule = 0.004,
@@ -94,6 +102,8 @@ def AdamW(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """The step of `Adam`, less lr·weight_decay·p.
 
@@ -109,6 +119,7 @@ def AdamW(
     return _optimizer(_adam(beta_1, beta_2, epsilon, amsgrad), locals())
 
 
+@transformation
 def Adadelta(
     learning_rate: ScalarOrSchedule = 0.001,
     rho: ScalarOrSchedule = 0.95,
@@ -123,6 +134,8 @@ def Adadelta(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·d, with d = g·√((u + epsilon) / (v + epsilon)) and u the average of past d².
 
@@ -138,6 +151,7 @@ def Adadelta(
     return _optimizer(rule, locals())
 
 
+@transformation
 def Adagrad(
     learning_rate: ScalarOrSchedule = 0.001,
     initial_accumulator_value: Scalar = 0.1,
@@ -152,6 +166,8 @@ def Adagrad(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """s ← s + g²; p ← p - lr·g / √(s + epsilon).
 
@@ -167,6 +183,7 @@ def Adagrad(
     return _optimizer(rule, locals())
 
 
+@transformation
 def RMSprop(
     learning_rate: ScalarOrSchedule = 0.001,
     rho: ScalarOrSchedule = 0.9,
@@ -183,6 +200,8 @@ def RMSprop(
     loss_scale_factor: Scalar | None = None,
     gradient_accumulation_steps: int | None = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + lr·g / √(v + epsilon); p ← p - b. `centered` uses v - m² for v.
 
@@ -219,7 +238,12 @@ def _optimizer(rule: engine.Rule, given: Mapping[str, Any]) -> Transformation:
     if accumulates:
         rate = _at_last_call(rate, checks.whole("gradient_accumulation_steps", every, 2))
     tx = engine.optimizer(
-        rule, rate, weight_decay=given["weight_decay"], decay="decoupled", shared_count=True
+        rule,
+        rate,
+        weight_decay=given["weight_decay"],
+        mask=given["mask"],
+        decay="decoupled",
+        shared_count=True,
     )
     tx = in_order(_clip(given), tx)
     unscale, factor = None, given["loss_scale_factor"]

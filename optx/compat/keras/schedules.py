@@ -9,10 +9,12 @@ from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar, Schedule
+from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import refuse
 
 
+@schedule
 def ExponentialDecay(
     initial_learning_rate: Scalar,
     decay_steps: float,
@@ -34,6 +36,7 @@ def ExponentialDecay(
     return curves.of_step(lambda k: start * curves.power(base, divide(k, total)))
 
 
+@schedule
 def PiecewiseConstantDecay(
     boundaries: Iterable[float], values: Iterable[Scalar], name: str = "PiecewiseConstant"
 ) -> Schedule:
@@ -49,9 +52,10 @@ def PiecewiseConstantDecay(
         refuse("values", rates, f"with {len(marks)} boundaries", "pass one more than that")
     if marks != sorted(marks):
         refuse("boundaries", marks, "which is out of order", "sort it")
-    return curves.of_step(lambda k: jnp.select([k <= mark for mark in (*marks, jnp.inf)], rates))
+    return curves.of_step(lambda k: curves.level(k, marks, rates, side="left"))
 
 
+@schedule
 def PolynomialDecay(
     initial_learning_rate: Scalar,
     decay_steps: float,
@@ -81,6 +85,7 @@ def PolynomialDecay(
     return curves.of_step(curve)
 
 
+@schedule
 def CosineDecay(
     initial_learning_rate: Scalar,
     decay_steps: float,
@@ -114,6 +119,7 @@ def CosineDecay(
     return curves.of_step(optax.join_schedules(stages, [warmup]))
 
 
+@schedule
 def CosineDecayRestarts(
     initial_learning_rate: Scalar,
     first_decay_steps: float,

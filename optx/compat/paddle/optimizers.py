@@ -9,8 +9,10 @@ from optx import engine, pieces, rules
 from optx.base import checks, trees
 from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.base.numerics import is_half
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
-from optx.compat.arguments import Transformation, differs, in_order, refuse
+from optx.compat.arguments import differs, in_order, refuse
 from optx.compat.paddle.pieces import (
     Regularizer,
 )
@@ -19,12 +21,15 @@ Decay: TypeAlias = ScalarOrSchedule | Regularizer | None
 Clip: TypeAlias = optax.GradientTransformation | None
 
 
+@transformation
 def SGD(
     learning_rate: ScalarOrSchedule = 0.001,
     weight_decay: Decay = None,
     grad_clip: Clip = None,
     multi_precision: bool = False,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·g.
 
@@ -36,10 +41,13 @@ def SGD(
         >>> [round(x, 3) for x in updates.tolist()]
         [-2.0, 2.5]
     """
-    tx = _optimizer(rules.momentum(), learning_rate, weight_decay, grad_clip, lazy_is_exact=True)
+    tx = _optimizer(
+        rules.momentum(), learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True
+    )
     return _float32_only(tx, multi_precision=multi_precision)
 
 
+@transformation
 def Momentum(
     learning_rate: ScalarOrSchedule = 0.001,
     momentum: ScalarOrSchedule = 0.9,
@@ -50,6 +58,8 @@ def Momentum(
     rescale_grad: float = 1.0,
     use_multi_tensor: bool = False,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + g; p ← p - lr·b, or p - lr·(g + momentum·b) with `use_nesterov`.
 
@@ -66,10 +76,11 @@ def Momentum(
         reason = "which Paddle itself ignores on CPU"
         refuse("rescale_grad", rescale_grad, reason, "leave it out, or chain optx.scale in front")
     rule = shared_rules.momentum(momentum, use_nesterov)
-    tx = _optimizer(rule, learning_rate, weight_decay, grad_clip)
+    tx = _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
     return _float32_only(tx, multi_precision=multi_precision)
 
 
+@transformation
 def Adam(
     learning_rate: ScalarOrSchedule = 0.001,
     beta1: ScalarOrSchedule = 0.9,
@@ -82,6 +93,8 @@ def Adam(
     use_multi_tensor: bool = False,
     amsgrad: bool = False,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·(m/c1) / (√(v/c2) + epsilon).
 
@@ -99,10 +112,11 @@ def Adam(
     """
     rule = shared_rules.paddle_adam(beta1, beta2, epsilon, amsgrad)
     lazy = checks.flag("lazy_mode", lazy_mode)
-    tx = _optimizer(rule, learning_rate, weight_decay, grad_clip, lazy=lazy)
+    tx = _optimizer(rule, learning_rate, weight_decay, mask, grad_clip, lazy=lazy)
     return _float32_only(tx, multi_precision=multi_precision)
 
 
+@transformation
 def AdamW(
     learning_rate: ScalarOrSchedule = 0.001,
     beta1: ScalarOrSchedule = 0.9,
@@ -117,6 +131,8 @@ def AdamW(
     multi_precision: bool = False,
     amsgrad: bool = False,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """The step of `Adam`, less lr·weight_decay·p.
 
@@ -134,6 +150,8 @@ def AdamW(
     if lr_ratio is not None:
         remedy = "give each rate its own optimizer with optx.groups"
         refuse("lr_ratio", lr_ratio, "but there are no Paddle parameters to call it on", remedy)
+    if mask is not None and apply_decay_param_fun is not None:
+        refuse("mask", mask, "and apply_decay_param_fun is given too", "keep one of them")
     if isinstance(weight_decay, Regularizer):
         raise TypeError(
             f"weight_decay is {weight_decay!r}, but AdamW's decay is decoupled; pass the "
@@ -143,7 +161,7 @@ def AdamW(
         shared_rules.paddle_adam(beta1, beta2, epsilon, amsgrad),
         checks.scheduled("learning_rate", learning_rate),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
-        mask=None if apply_decay_param_fun is None else _mask(apply_decay_param_fun),
+        mask=mask if apply_decay_param_fun is None else _mask(apply_decay_param_fun),
         decay="decoupled",
         lazy=checks.flag("lazy_mode", lazy_mode),
     )
@@ -154,6 +172,7 @@ def AdamW(
     )
 
 
+@transformation
 def Adadelta(
     learning_rate: ScalarOrSchedule = 0.001,
     epsilon: ScalarOrSchedule = 1e-6,
@@ -161,6 +180,8 @@ def Adadelta(
     weight_decay: Decay = None,
     grad_clip: Clip = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·d, with d = g·√((u + epsilon) / (v + epsilon)) and u the average of past d².
 
@@ -173,9 +194,10 @@ def Adadelta(
         [-0.004, 0.004]
     """
     rule = shared_rules.adadelta(rho, epsilon)
-    return _optimizer(rule, learning_rate, weight_decay, grad_clip)
+    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
 
 
+@transformation
 def Adagrad(
     learning_rate: ScalarOrSchedule,
     epsilon: ScalarOrSchedule = 1e-6,
@@ -183,6 +205,8 @@ def Adagrad(
     grad_clip: Clip = None,
     name: str | None = None,
     initial_accumulator_value: Scalar = 0.0,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """s ← s + g²; p ← p - lr·g / (√s + epsilon).
 
@@ -196,9 +220,10 @@ def Adagrad(
     """
     epsilon = checks.scheduled("epsilon", epsilon)
     rule = rules.adagrad(initial_accumulator_value, epsilon, eps_in_sqrt=False)
-    return _optimizer(rule, learning_rate, weight_decay, grad_clip, lazy_is_exact=True)
+    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True)
 
 
+@transformation
 def RMSProp(
     learning_rate: ScalarOrSchedule,
     rho: ScalarOrSchedule = 0.95,
@@ -208,6 +233,8 @@ def RMSProp(
     weight_decay: Decay = None,
     grad_clip: Clip = None,
     name: str | None = None,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + lr·g / √(v + epsilon); p ← p - b. `centered` uses v - m² for v.
 
@@ -220,13 +247,14 @@ def RMSProp(
         [-1.0, 1.0]
     """
     rule = shared_rules.rmsprop(rho, epsilon, momentum, centered)
-    return _optimizer(rule, learning_rate, weight_decay, grad_clip)
+    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
 
 
 def _optimizer(
     rule: engine.Rule,
     learning_rate: Any,
     weight_decay: Any,
+    mask: Mask | None,
     grad_clip: Any,
     *,
     lazy: bool = False,
@@ -235,12 +263,13 @@ def _optimizer(
     lazy = lazy or (lazy_is_exact and weight_decay is None)
     l1 = None
     if isinstance(weight_decay, Regularizer) and weight_decay.order == 1:
-        l1, weight_decay = pieces.add_l1_decay(weight_decay.coeff, lazy=lazy), None
+        l1 = pieces.add_l1_decay(weight_decay.coeff, mask, lazy=lazy)
+        weight_decay = mask = None
     elif isinstance(weight_decay, Regularizer):
         # The engine adds it in float32, whereas a piece rounds the sum to the gradient's dtype.
         weight_decay = weight_decay.coeff
     rate = checks.scheduled("learning_rate", learning_rate)
-    tx = engine.optimizer(rule, rate, weight_decay=weight_decay, lazy=lazy)
+    tx = engine.optimizer(rule, rate, weight_decay=weight_decay, mask=mask, lazy=lazy)
     return in_order(_checked_clip(grad_clip), l1, tx)
 
 

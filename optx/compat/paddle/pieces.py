@@ -1,21 +1,16 @@
 """What a Paddle optimizer takes as `weight_decay` and `grad_clip`. Each also works in a chain."""
 
-import optax
-
 from optx import pieces
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.compat.arguments import Transformation
+from optx.base.values import Transformation, transformation
 
 
-class Regularizer(optax.GradientTransformationExtraArgs):
+class Regularizer(Transformation):
     """A penalty piece that tells an optimizer what it is."""
 
     order: int
     coeff: ScalarOrSchedule
-
-    def __repr__(self) -> str:
-        return f"L{self.order}Decay({self.coeff!r})"
 
 
 def _regularizer(order: int, coeff: ScalarOrSchedule) -> Regularizer:
@@ -26,6 +21,7 @@ def _regularizer(order: int, coeff: ScalarOrSchedule) -> Regularizer:
     return regularizer
 
 
+@transformation
 def L1Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
     """g ↦ g + coeff·sign(p). `coeff` may be a schedule.
 
@@ -40,6 +36,7 @@ def L1Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
     return _regularizer(1, coeff)
 
 
+@transformation
 def L2Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
     """g ↦ g + coeff·p. `coeff` may be a schedule.
 
@@ -54,6 +51,7 @@ def L2Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
     return _regularizer(2, coeff)
 
 
+@transformation
 def ClipGradByValue(max: Scalar, min: float | None = None) -> Transformation:
     """Clamp each element of g to [min, max], where `min` defaults to `-max`.
 
@@ -71,6 +69,7 @@ def ClipGradByValue(max: Scalar, min: float | None = None) -> Transformation:
     return pieces.clip(high, min_delta=min)
 
 
+@transformation
 def ClipGradByNorm(clip_norm: Scalar) -> Transformation:
     """g ↦ g·min(1, clip_norm/‖g‖), for each tensor.
 
@@ -85,6 +84,7 @@ def ClipGradByNorm(clip_norm: Scalar) -> Transformation:
     return pieces.clip_by_norm(checks.number("clip_norm", clip_norm, "[0, inf]"))
 
 
+@transformation
 def ClipGradByGlobalNorm(
     clip_norm: Scalar, group_name: str = "default_group", auto_skip_clip: bool = False
 ) -> Transformation:

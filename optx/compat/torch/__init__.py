@@ -10,9 +10,11 @@ from optx.compat.torch.classic import SGD, Adadelta, Adagrad, RMSprop
 from optx.compat.torch.clipping import clip_grad_norm
 from optx.compat.torch.cycles import CyclicLR, OneCycleLR
 from optx.compat.torch.schedules import (
+    ConstantLR,
     CosineAnnealingLR,
     CosineAnnealingWarmRestarts,
     ExponentialLR,
+    LambdaLR,
     LinearLR,
     MultiStepLR,
     PolynomialLR,
@@ -27,10 +29,12 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "ConstantLR",
     "CosineAnnealingLR",
     "CosineAnnealingWarmRestarts",
     "CyclicLR",
     "ExponentialLR",
+    "LambdaLR",
     "LinearLR",
     "MultiStepLR",
     "NAdam",

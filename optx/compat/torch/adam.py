@@ -2,11 +2,14 @@
 
 from optx import rules
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.compat.arguments import Betas, Transformation, amsgrad_form
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
+from optx.compat.arguments import Betas, amsgrad_form
 from optx.compat.torch.preset import preset
 from optx.compat.torch.schedules import cycled_betas
 
 
+@transformation
 def Adam(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -20,6 +23,7 @@ def Adam(
     differentiable: bool = False,
     fused: bool | None = None,
     decoupled_weight_decay: bool = False,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·(m/c1) / (√(v/c2) + eps). `amsgrad` uses the running maximum of v.
 
@@ -33,9 +37,10 @@ def Adam(
     """
     b1, b2 = cycled_betas(lr, betas)
     rule = rules.adam(b1, b2, eps, amsgrad=amsgrad_form(amsgrad), exact_correction=True)
-    return preset(rule, lr, weight_decay, maximize, decoupled_weight_decay)
+    return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay)
 
 
+@transformation
 def AdamW(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -48,6 +53,7 @@ def AdamW(
     capturable: bool = False,
     differentiable: bool = False,
     fused: bool | None = None,
+    mask: Mask | None = None,
 ) -> Transformation:
     """The step of `Adam`, less lr·weight_decay·p.
 
@@ -60,10 +66,18 @@ def AdamW(
         [-0.55, 0.6]
     """
     return Adam(
-        lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+        lr,
+        betas,
+        eps,
+        weight_decay,
+        amsgrad,
+        maximize=maximize,
+        decoupled_weight_decay=True,
+        mask=mask,
     )
 
 
+@transformation
 def Adamax(
     lr: ScalarOrSchedule = 2e-3,
     betas: Betas = (0.9, 0.999),
@@ -74,6 +88,7 @@ def Adamax(
     maximize: bool = False,
     differentiable: bool = False,
     capturable: bool = False,
+    mask: Mask | None = None,
 ) -> Transformation:
     """u ← max(beta2·u, |g| + eps); p ← p - lr·(m/c1) / u.
 
@@ -85,9 +100,10 @@ def Adamax(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.5, 0.5]
     """
-    return preset(rules.adamax(*cycled_betas(lr, betas), eps), lr, weight_decay, maximize)
+    return preset(rules.adamax(*cycled_betas(lr, betas), eps), lr, weight_decay, mask, maximize)
 
 
+@transformation
 def NAdam(
     lr: ScalarOrSchedule = 2e-3,
     betas: Betas = (0.9, 0.999),
@@ -100,6 +116,7 @@ def NAdam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·[µ(t+1)·m / (1 - P(t+1)) + (1 - µ(t))·g / (1 - P(t))] / (√(v/c2) + eps).
 
@@ -114,9 +131,10 @@ def NAdam(
         [-0.528, 0.528]
     """
     rule = rules.nadam(*cycled_betas(lr, betas), eps, momentum_decay)
-    return preset(rule, lr, weight_decay, maximize, decoupled_weight_decay)
+    return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay)
 
 
+@transformation
 def RAdam(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -128,6 +146,7 @@ def RAdam(
     maximize: bool = False,
     capturable: bool = False,
     differentiable: bool = False,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·r·(m/c1)·√c2 / (√v + eps), or p - lr·m/c1 until v averages over 5 steps.
 
@@ -142,9 +161,10 @@ def RAdam(
         [-1.5, 2.0]
     """
     rule = rules.radam(*cycled_betas(lr, betas), eps)
-    return preset(rule, lr, weight_decay, maximize, decoupled_weight_decay)
+    return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay)
 
 
+@transformation
 def SparseAdam(
     lr: ScalarOrSchedule = 1e-3,
     betas: Betas = (0.9, 0.999),
@@ -166,4 +186,4 @@ def SparseAdam(
     """
     b1, b2 = cycled_betas(lr, betas)
     rule = rules.adam(b1, b2, eps, eps_before_correction=True, exact_correction=True)
-    return preset(rule, lr, 0, maximize, lazy=True)
+    return preset(rule, lr, 0, None, maximize, lazy=True)

@@ -5,8 +5,9 @@ from typing import Any
 from optx import rules
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
+from optx.base.trees import Mask
+from optx.base.values import Transformation, transformation
 from optx.compat.arguments import (
-    Transformation,
     differs,
     optional_momentum,
     refuse,
@@ -17,6 +18,7 @@ from optx.compat.torch.schedules import (
 )
 
 
+@transformation
 def SGD(
     lr: ScalarOrSchedule = 1e-3,
     momentum: ScalarOrSchedule = 0,
@@ -28,6 +30,7 @@ def SGD(
     foreach: bool | None = None,
     differentiable: bool = False,
     fused: bool | None = None,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + (1 - dampening)·g; p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`.
 
@@ -47,9 +50,10 @@ def SGD(
         reason = f"with momentum {momentum} and dampening {dampening}"
         refuse("nesterov", nesterov, reason, "pass a positive momentum and no dampening")
     lazy = inertia is None and checks.is_zero(weight_decay)  # Other rows wouldn't move anyway.
-    return preset(rule, lr, weight_decay, maximize, lazy=lazy)
+    return preset(rule, lr, weight_decay, mask, maximize, lazy=lazy)
 
 
+@transformation
 def Adadelta(
     lr: ScalarOrSchedule = 1.0,
     rho: ScalarOrSchedule = 0.9,
@@ -60,6 +64,7 @@ def Adadelta(
     capturable: bool = False,
     maximize: bool = False,
     differentiable: bool = False,
+    mask: Mask | None = None,
 ) -> Transformation:
     """p ← p - lr·d, with d = g·√((u + eps) / (v + eps)) and u the average of past d².
 
@@ -72,9 +77,10 @@ def Adadelta(
         [-0.003, 0.003]
     """
     _refuse_cycling(lr, "Adadelta")
-    return preset(rules.adadelta(rho, eps), lr, weight_decay, maximize)
+    return preset(rules.adadelta(rho, eps), lr, weight_decay, mask, maximize)
 
 
+@transformation
 def Adagrad(
     lr: ScalarOrSchedule = 1e-2,
     lr_decay: ScalarOrSchedule = 0,
@@ -86,6 +92,7 @@ def Adagrad(
     maximize: bool = False,
     differentiable: bool = False,
     fused: bool | None = None,
+    mask: Mask | None = None,
 ) -> Transformation:
     """s ← s + g²; p ← p - lr/(1 + (t - 1)·lr_decay)·g / (√s + eps).
 
@@ -99,9 +106,10 @@ def Adagrad(
     """
     _refuse_cycling(lr, "Adagrad")
     rule = rules.adagrad(initial_accumulator_value, eps, eps_in_sqrt=False, lr_decay=lr_decay)
-    return preset(rule, lr, weight_decay, maximize, lazy=checks.is_zero(weight_decay))
+    return preset(rule, lr, weight_decay, mask, maximize, lazy=checks.is_zero(weight_decay))
 
 
+@transformation
 def RMSprop(
     lr: ScalarOrSchedule = 1e-2,
     alpha: ScalarOrSchedule = 0.99,
@@ -113,6 +121,8 @@ def RMSprop(
     foreach: bool | None = None,
     maximize: bool = False,
     differentiable: bool = False,
+    *,
+    mask: Mask | None = None,
 ) -> Transformation:
     """b ← momentum·b + g / (√v + eps); p ← p - lr·b. `centered` uses v - m² for v.
 
@@ -132,7 +142,7 @@ def RMSprop(
         momentum=cycled(lr, optional_momentum(momentum)),
         rate_inside=False,
     )
-    return preset(rule, lr, weight_decay, maximize)
+    return preset(rule, lr, weight_decay, mask, maximize)
 
 
 def _refuse_cycling(lr: Any, name: str) -> None:

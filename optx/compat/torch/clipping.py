@@ -10,12 +10,14 @@ from optx import pieces
 from optx.base import checks
 from optx.base.checks import Scalar
 from optx.base.numerics import safe_divide, wide_dtype
-from optx.compat.arguments import Transformation, refuse
+from optx.base.values import Transformation, transformation
+from optx.compat.arguments import refuse
 from optx.pieces.clipping import clip_by_measure
 
 _EPS = 1e-6
 
 
+@transformation
 def clip_grad_norm(
     max_norm: Scalar,
     norm_type: float = 2.0,

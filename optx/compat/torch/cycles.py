@@ -13,11 +13,13 @@ from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar
+from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import refuse
 from optx.compat.torch.schedules import Scheduler, base_rate
 
 
+@schedule
 def OneCycleLR(
     lr: Scalar,
     /,
@@ -84,6 +86,7 @@ def OneCycleLR(
     return Scheduler(rate, lr, momentum if cycles else None, first)
 
 
+@schedule
 def CyclicLR(
     lr: Scalar,
     /,

@@ -4,13 +4,16 @@ from typing import Any
 
 from optx import engine, pieces
 from optx.base import checks
-from optx.compat.arguments import Transformation, in_order
+from optx.base.trees import Mask
+from optx.base.values import Transformation
+from optx.compat.arguments import in_order
 
 
 def preset(
     rule: engine.Rule,
     lr: Any,
     weight_decay: Any,
+    mask: Mask | None,
     maximize: bool,
     decoupled_weight_decay: bool = False,
     lazy: bool = False,
@@ -21,6 +24,7 @@ def preset(
         rule,
         checks.scheduled("lr", lr),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
+        mask=mask,
         decay="decoupled" if decoupled else "coupled",
         lazy=lazy,
     )

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -15,24 +16,35 @@ from jax import Array
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
 from optx.base.numerics import safe_divide
+from optx.base.values import Value, schedule
 from optx.compat import curves
 from optx.compat.arguments import beta_pair, differs, refuse
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Scheduler:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Scheduler(Value):
     """A rate schedule, with what a torch scheduler also shares with its optimizer."""
 
     rate: Schedule
     lr: Scalar
     """The optimizer's rate before the scheduler touched it."""
-    momentum: Schedule | None = None
-    """Replaces the optimizer's momentum, or its first beta."""
+    momentum_curve: Schedule | None = None
     own_lr: Scalar | None = None
     """The base rate of a scheduler that sets one itself, in place of `lr`."""
 
     def __call__(self, step: Any) -> Array:
         return self.rate(step)
+
+    @property
+    def momentum(self) -> Schedule | None:
+        """The schedule that replaces the optimizer's momentum or first beta, if there is one."""
+        return None if self.momentum_curve is None else momentum_of(self)
+
+
+@schedule
+def momentum_of(scheduler: Scheduler) -> Any:
+    """A cyclical scheduler's momentum, as a value of its own."""
+    return scheduler.momentum_curve
 
 
 def base_rate(lr: Any, last_epoch: int) -> Scalar:
@@ -54,6 +66,56 @@ def cycled_betas(lr: Any, betas: Any) -> tuple[ScalarOrSchedule, ScalarOrSchedul
     return cycled(lr, first), second
 
 
+@schedule
+def LambdaLR(lr: Scalar, /, lr_lambda: Callable[[Any], Any], last_epoch: int = -1) -> Scheduler:
+    """lr·lr_lambda(k). The step k is a JAX integer, so write the function with `jax.numpy`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from optx.compat import torch
+        >>> schedule = torch.LambdaLR(0.5, lambda k: jnp.minimum((k + 1) / 2, 1))
+        >>> [float(schedule(k)) for k in range(3)]
+        [0.25, 0.5, 0.5]
+    """
+    lr = base_rate(lr, last_epoch)
+    if not callable(lr_lambda):
+        raise TypeError(
+            f"lr_lambda is {lr_lambda!r}; pass one function of the step. For a function for each "
+            "group, use optx.groups."
+        )
+
+    def rate(step: Any) -> Array:
+        try:
+            with jax.numpy_dtype_promotion("standard"):
+                return lr * jnp.asarray(lr_lambda(step), float)
+        except jax.errors.JAXTypeError as error:
+            raise TypeError(
+                "lr_lambda needs the step's value, which a compiled step doesn't know. Write it "
+                "with jax.numpy: jnp.where for if, jnp.minimum for min, jnp.cos for math.cos."
+            ) from error
+
+    return Scheduler(rate, lr)
+
+
+@schedule
+def ConstantLR(
+    lr: Scalar, /, factor: Scalar = 1 / 3, total_iters: int = 5, last_epoch: int = -1
+) -> Scheduler:
+    """lr·factor for `total_iters` steps, and lr from then on.
+
+    As in torch, the factor stays for good if `total_iters` has a fraction or is 0.
+
+    Examples:
+        >>> from optx.compat import torch
+        >>> [float(torch.ConstantLR(1.0, 0.5, total_iters=2)(k)) for k in range(4)]
+        [0.5, 0.5, 1.0, 1.0]
+    """
+    lr, total = base_rate(lr, last_epoch), checks.number("total_iters", total_iters)
+    early, ends = lr * checks.number("factor", factor, "[0, 1]"), (total > 0) & (total % 1 == 0)
+    return Scheduler(curves.of_step(lambda k: jnp.where(ends & (k >= total), lr, early)), lr)
+
+
+@schedule
 def StepLR(lr: Scalar, /, step_size: int, gamma: Scalar = 0.1, last_epoch: int = -1) -> Scheduler:
     """lr·gamma^⌊k/step_size⌋.
 
@@ -69,6 +131,7 @@ def StepLR(lr: Scalar, /, step_size: int, gamma: Scalar = 0.1, last_epoch: int =
     return Scheduler(curves.of_step(lambda k: lr * curves.power(gamma, k // size)), lr)
 
 
+@schedule
 def MultiStepLR(
     lr: Scalar, /, milestones: Iterable[int], gamma: Scalar = 0.1, last_epoch: int = -1
 ) -> Scheduler:
@@ -80,12 +143,15 @@ def MultiStepLR(
         [1.0, 0.5, 0.5, 0.25]
     """
     lr, gamma = base_rate(lr, last_epoch), checks.number("gamma", gamma)
-    marks = _milestones(milestones)
-    return Scheduler(
-        curves.of_step(lambda k: lr * curves.power(gamma, curves.reached(k, marks))), lr
-    )
+    marks = sorted(_milestones(milestones))
+
+    def rate(k: Array) -> Array:
+        return lr * curves.power(gamma, curves.reached(k, marks).astype(k.dtype))
+
+    return Scheduler(curves.of_step(rate), lr)
 
 
+@schedule
 def ExponentialLR(lr: Scalar, /, gamma: Scalar, last_epoch: int = -1) -> Scheduler:
     """lr·gamma^k.
 
@@ -97,6 +163,7 @@ def ExponentialLR(lr: Scalar, /, gamma: Scalar, last_epoch: int = -1) -> Schedul
     return StepLR(lr, 1, gamma, last_epoch)
 
 
+@schedule
 def LinearLR(
     lr: Scalar,
     /,
@@ -125,6 +192,7 @@ def LinearLR(
     return Scheduler(curves.of_step(rate), lr)
 
 
+@schedule
 def PolynomialLR(
     lr: Scalar, /, total_iters: int = 5, power: Scalar = 1.0, last_epoch: int = -1
 ) -> Scheduler:
@@ -144,6 +212,7 @@ def PolynomialLR(
     return Scheduler(curves.of_step(rate), lr)
 
 
+@schedule
 def CosineAnnealingLR(
     lr: Scalar, /, T_max: int, eta_min: Scalar = 0.0, last_epoch: int = -1
 ) -> Scheduler:
@@ -161,6 +230,7 @@ def CosineAnnealingLR(
     )
 
 
+@schedule
 def CosineAnnealingWarmRestarts(
     lr: Scalar, /, T_0: int, T_mult: int = 1, eta_min: Scalar = 0.0, last_epoch: int = -1
 ) -> Scheduler:
@@ -178,6 +248,7 @@ def CosineAnnealingWarmRestarts(
     )
 
 
+@schedule
 def SequentialLR(
     lr: Scalar,
     /,

@@ -1,0 +1,88 @@
+"""What holds for each name in `optx.compat`: it is a value, and keeps the contracts."""
+
+import inspect
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import optx
+from optx import compat
+from optx.compat import keras, paddle, torch
+from tests.compat import replay
+
+REQUIRED = {"lr": 0.1, "learning_rate": 0.1, "momentum": 0.9}
+REQUIRED |= dict.fromkeys(["max", "max_norm", "clip_norm"], 1.0)
+PRESETS = {
+    f"{module}.{name}": function
+    for module in compat.__all__
+    for name, function in vars(getattr(compat, module)).items()
+    if name in getattr(compat, module).__all__
+    if inspect.signature(function).return_annotation
+    in (optx.Transformation, type(paddle.L1Decay()))
+}
+DECAYING = [n for n, f in PRESETS.items() if "weight_decay" in inspect.signature(f).parameters]
+
+
+def make(name, **options):
+    parameters = inspect.signature(PRESETS[name]).parameters.values()
+    needed = {p.name: REQUIRED[p.name] for p in parameters if p.default is p.empty}
+    return PRESETS[name](**needed | options)
+
+
+def assert_is_a_value(build):
+    value, twin = build(), build()
+    assert value is not twin and value == twin and hash(value) == hash(twin)
+    assert eval(repr(value), {"optx": optx}) == value
+    assert pickle.loads(pickle.dumps(value)) == value
+
+
+def test_transformations_are_values():
+    assert len(PRESETS) > 40
+    for name in PRESETS:
+        assert_is_a_value(lambda name=name: make(name))
+    assert len({make(name) for name in PRESETS}) == len(PRESETS)
+    assert_is_a_value(lambda: paddle.SGD(0.1, paddle.L1Decay(0.1), paddle.ClipGradByNorm(1.0)))
+    assert pickle.loads(pickle.dumps(paddle.L1Decay(0.1))).order == 1
+
+
+@pytest.mark.parametrize("module", replay.MODULES)
+def test_schedules_are_values(module):
+    for curve in replay.RECORDED[module]["curves"]:
+        if "lambda" not in curve["recipe"]:
+            assert_is_a_value(lambda curve=curve: replay.build(module, curve["recipe"]))
+
+
+def test_a_cycles_momentum_is_a_value():
+    assert_is_a_value(lambda: torch.SGD(0.1, torch.OneCycleLR(0.1, 0.5, 10).momentum))
+
+
+@pytest.mark.parametrize("name", DECAYING)
+def test_mask_exempts_leaves_from_decay(name):
+    params = {"free": np.float32([[1, 2], [3, -4]]), "held": np.float32([[1, 2], [3, -4]])}
+
+    # Decay that is added to the gradient must turn its sign to show through Adam's first step.
+    grads = jax.tree.map(lambda p: -0.1 * p, params)
+    txs = [make(name, weight_decay=0.5, mask="held"), make(name, weight_decay=0.0)]
+    masked, plain = replay.quick_jit(
+        lambda: [tx.update(grads, tx.init(params), params)[0] for tx in txs]
+    )()
+    np.testing.assert_allclose(masked["free"], plain["free"], rtol=1e-6)
+    assert not np.allclose(masked["held"], plain["held"], rtol=1e-4, atol=0)
+
+
+def test_mask_reaches_paddles_l1_decay():
+    params = {"free": np.float32(2), "held": np.float32(2)}
+    tx = paddle.SGD(1.0, paddle.L1Decay(0.5), mask="held")
+    assert tx.update(params, tx.init(params), params)[0] == {"free": -2, "held": -2.5}
+
+
+def test_keras_clips_exempt_leaves_together_with_the_rest():
+    """The expected values are Keras's, after `exclude_from_weight_decay(var_list=[bias])`."""
+    params = {"bias": np.ones(2, np.float32), "kernel": np.ones(3, np.float32)}
+    grads = {"bias": np.float32([3, 4]), "kernel": np.float32([10, 10, 20])}
+    tx = keras.SGD(0.1, weight_decay=0.5, global_clipnorm=1.0, mask="kernel")
+    (after,) = replay.train(tx, params, [grads])
+    np.testing.assert_allclose(after["bias"], [0.988, 0.984], rtol=1e-6)
+    np.testing.assert_allclose(after["kernel"], [0.91, 0.91, 0.87], rtol=1e-6)
