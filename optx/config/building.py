@@ -3,12 +3,10 @@
 import warnings
 from typing import Any, NamedTuple
 
-import optax
-
 from optx import wrappers
-from optx.base import checks, trees
-from optx.compat.arguments import Transformation
-from optx.config import files, stages
+from optx.base import checks, trees, values
+from optx.base.values import Transformation
+from optx.config import dialects, files, stages
 from optx.config.calls import Call, as_schedule
 from optx.config.rate_arguments import RATE_KEYS
 from optx.config.sections import ConfigWarning, Entry, Run, Section
@@ -28,7 +26,7 @@ _MASK_KEYS = ("mask", *EXEMPTION_KEYS)
 
 def build_optimizer(
     config: files.Config, epochs: int | None = None, step_each_epoch: int | None = None
-) -> tuple[optax.GradientTransformationExtraArgs, checks.Schedule]:
+) -> tuple[Transformation, checks.Schedule]:
     """Build the optimizer that a config describes. A PaddleOCR config works unchanged.
 
     Args:
@@ -45,7 +43,7 @@ def build_optimizer(
 
     Raises:
         ConfigError: A `ValueError` with the key's path, its value and the choices. A key that
-            PaddleOCR ignores gives a `ConfigWarning` instead.
+            has no effect gives a `ConfigWarning` instead.
 
     Examples:
         >>> import optx
@@ -54,24 +52,47 @@ def build_optimizer(
         >>> [round(float(schedule(step)), 3) for step in (0, 50, 100, 600)]
         [0.0, 0.25, 0.5, 0.25]
     """
-    chain, run = build(config, epochs, step_each_epoch)
+    document = files.read(config)
+    chain, run = build(document, epochs, step_each_epoch)
     for message in run.warnings:
         warnings.warn(message, ConfigWarning, stacklevel=2)
-    return chain.tx, as_schedule(chain.rate.result)
+    tx, rate = Transformation(*chain.tx), as_schedule(chain.rate.result)
+    rate = rate if isinstance(rate, values.Value) else values.ScheduleValue(rate)
+    # A config may name parts of Optax, which aren't values, so the config itself is the call.
+    recipe = (document.essentials(), run.epochs, run.step_each_epoch)
+    vars(tx)["call"] = values.Call(optimizer_of, recipe, {})
+    vars(rate)["call"] = values.Call(rate_of, recipe, {})
+    return tx, rate
+
+
+def optimizer_of(
+    config: files.Config, epochs: int | None, step_each_epoch: int | None
+) -> Transformation:
+    """The first result of `build_optimizer`, which prints and pickles as this call."""
+    return build_optimizer(config, epochs, step_each_epoch)[0]
+
+
+def rate_of(
+    config: files.Config, epochs: int | None, step_each_epoch: int | None
+) -> checks.Schedule:
+    """The second result of `build_optimizer`, which prints and pickles as this call."""
+    return build_optimizer(config, epochs, step_each_epoch)[1]
 
 
 def build(
-    config: files.Config, epochs: int | None, step_each_epoch: int | None
+    document: files.Document, epochs: int | None, step_each_epoch: int | None
 ) -> tuple[Chain, Run]:
-    """The chain that `config` describes, and the run with its warnings."""
-    root, settings = files.read(config)
-    length = files.epoch_num(settings) if epochs is None else files.copied(Entry("epochs", epochs))
+    """The chain that `document` describes, and the run with its warnings."""
+    length = files.copied(Entry("epochs", epochs))
+    length = document.setting("epoch_num") if epochs is None else length
     per_epoch = files.copied(Entry("step_each_epoch", step_each_epoch))
     run = Run(_count(length), _count(per_epoch))
     if (run.epochs or 1) * (run.step_each_epoch or 1) >= 2**31:
         raise per_epoch.refusal(f"with {run.epochs} epochs that overflows the 32-bit step count")
 
-    section = root.section()
+    run.warnings += dialects.check(document, run.step_each_epoch)
+
+    section = document.section.section()
     if entry := section.take("shard_state"):
         raise entry.refusal("a config holds no mesh, so call optx.shard_state on the result")
     outer = {key: stages.take_wrapper(section, key) for key in _WRAPPERS}

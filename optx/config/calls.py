@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
+import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_origin
@@ -11,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.base import checks, trees
+from optx.compat import curves
 from optx.config import names, paddleocr_schedules
 from optx.config.names import Target
 from optx.config.sections import ConfigError, Entry, Run, Section, closest
@@ -19,6 +22,7 @@ _ALIASES = {"lr": "learning_rate", "initial_learning_rate": "learning_rate"}
 _DTYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 _RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
+_MANY_BOUNDARIES = 64
 _FAULTS = (TypeError, ValueError, ArithmeticError, LookupError, AssertionError)
 
 
@@ -117,9 +121,10 @@ def _leftovers(target: Target, section: Section, run: Run, choices: list[str]) -
         if key in ("epochs", "step_each_epoch"):
             run.ignore(entry, f"the argument {key} (--{key.replace('_', '-')}) decides")
         else:
-            run.ignore(
-                entry, f"{target.name.partition('.')[2]} doesn't use it; {nearest or listed}"
-            )
+            takers = " or ".join(names.namesakes(target, key))
+            remedy = f"; for the optimizer that takes it, write name: {takers}" if takers else ""
+            word = target.name.partition(".")[2]
+            run.ignore(entry, f"{word} doesn't use it; {nearest or listed}{remedy}")
 
 
 def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: Any) -> Any:
@@ -196,8 +201,12 @@ def schedule(entry: Entry, run: Run, kind: str = "schedule", base_rate: Any = No
     if name is None and (alike := closest("name", map(str, section.entries), cutoff=0.75)):
         raise section.entries[alike].refusal("spell this key 'name', or the rate stays constant")
     target = names.resolve(name or Entry("name", "Const"), kind)
-    implied = _torch_defaults(target, section, run, base_rate) if target.family == "torch" else {}
+    is_torch = target.family in ("torch", "transformers")
+    implied = _torch_defaults(target, section, run, base_rate) if is_torch else {}
     made = call(target, section, run, implied)
+    is_unrolled = target.name == "optax.piecewise_constant_schedule"
+    if is_unrolled and len(made.arguments["boundaries_and_scales"] or ()) > _MANY_BOUNDARIES:
+        made = _tabulated(made)
     if target.family == "optax":
         _probe(made)
     if target.function is paddleocr_schedules.Piecewise:
@@ -220,7 +229,19 @@ def _torch_defaults(target: Target, section: Section, run: Run, base_rate: Any) 
     if "total_steps" in target.parameters and "total_steps" not in keys:
         known = {"epochs": run.epochs, "steps_per_epoch": run.step_each_epoch}
         implied |= {key: value for key, value in known.items() if key not in keys}
+    spans_run = "num_training_steps" in target.parameters and run.epochs and run.step_each_epoch
+    if spans_run and not keys & {"num_training_steps", "num_stable_steps"}:
+        implied["num_training_steps"] = run.total()
     return implied
+
+
+def _tabulated(made: Call) -> Call:
+    """Optax's `piecewise_constant_schedule` as a table. Optax's adds code for each boundary."""
+    marks, scales = zip(*sorted(made.arguments["boundaries_and_scales"].items()), strict=True)
+    levels = list(itertools.accumulate(scales, operator.mul, initial=made.arguments["init_value"]))
+    return dataclasses.replace(
+        made, result=curves.of_step(lambda k: curves.level(k, marks, levels))
+    )
 
 
 def _probe(made: Call) -> None:

@@ -104,7 +104,7 @@ def explain(
         >>> described.chain[0]["arguments"]["mask"]["leaves"], described.state_bytes
         (['kernel'], 8016)
     """
-    chain, run = build(config, epochs, step_each_epoch)
+    chain, run = build(files.read(config), epochs, step_each_epoch)
     found = {rate.path: rate for rate in _rates(chain)}
     schedules = {key: as_schedule(rate.result) for key, rate in found.items()}
     steps = (run.epochs or 0) * (run.step_each_epoch or 0) or _horizon(list(found.values()))

@@ -34,27 +34,50 @@ class _Unusable(NamedTuple):
     problem: str
 
 
-def read(config: Config) -> tuple[Entry, Entry | None]:
-    """A copy of the optimizer section, and the unread `Global` section if there is one."""
+class Document(NamedTuple):
+    """A config as it was given, and a checked copy of its optimizer section."""
+
+    whole: Entry
+    section: Entry
+
+    def get(self, name: str, key: str | None = None) -> Any:
+        """The unchecked section `name`, in any letter case, or its `key`. None if it is absent."""
+        found = _find(self.whole.value, name) if self.section.path else None
+        if found is None or key is None:
+            return found and found.value
+        return found.value.get(key) if isinstance(found.value, Mapping) else None
+
+    def setting(self, key: str) -> Entry | None:
+        """A key of the `Global` section, if it is given. The others are none of our business."""
+        settings = _find(self.whole.value, "Global")
+        if settings is None:
+            return None
+        if isinstance(settings.value, Mapping):
+            settings = Entry(settings.path, {key: settings.value.get(key)})
+        settings = copied(settings)
+        return None if settings.value is None else settings.section().take(key)
+
+    def essentials(self) -> Any:
+        """The parts that describe the optimizer, as a config of plain data."""
+        return {self.section.path: self.section.value} if self.section.path else self.section.value
+
+
+def read(config: Config) -> Document:
+    """Load `config` if it is a path, and find its optimizer section."""
     document = _load(Path(config)) if isinstance(config, str | os.PathLike) else config
+    whole = Entry("", document)
     if not isinstance(document, Mapping):
-        raise Entry("", document).refusal(
+        raise whole.refusal(
             "give a mapping with the keys name and lr, or a YAML, JSON or TOML file that holds one"
         )
-    section, settings = _find(document, "Optimizer"), _find(document, "Global")
-    if section is None and settings is not None:
+    section = _find(document, "Optimizer")
+    if section is None and _find(document, "Global"):
         raise ConfigError("The config has a Global section but no Optimizer section; add one.")
-    return copied(section or Entry("", document)), settings
-
-
-def epoch_num(settings: Entry | None) -> Entry | None:
-    """`Global.epoch_num`, if it is given."""
-    if settings is None:
-        return None
-    if isinstance(settings.value, Mapping):  # The other settings are none of our business.
-        settings = Entry(settings.path, {"epoch_num": settings.value.get("epoch_num")})
-    settings = copied(settings)
-    return None if settings.value is None else settings.section().take("epoch_num")
+    is_found = section or document.keys() & {"name", "groups"}
+    for key, value in () if is_found else document.items():  # MMEngine, for one, nests it.
+        if isinstance(value, Mapping) and "optimizer" in value:
+            section = whole.child(key).child("optimizer", value["optimizer"])
+    return Document(whole, copied(section or whole))
 
 
 def _find(document: Mapping[Any, Any], name: str) -> Entry | None:

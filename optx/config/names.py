@@ -46,15 +46,27 @@ class Target(NamedTuple):
         return inspect.signature(self.function).parameters
 
 
+def find(word: str, kind: str) -> Target | None:
+    """The target that is called `word`, in any letter case."""
+    named = _tables()[kind].items()
+    return next((target for name, target in named if name.lower() == word.lower()), None)
+
+
+def namesakes(target: Target, key: str) -> list[str]:
+    """Other frameworks' optimizers of the same name that do take `key`."""
+    word = target.name.rpartition(".")[2]
+    others = (find(f"{family}.{word}", "optimizer") for family in ("torch", "keras", "paddle"))
+    return [other.name for other in others if other and key in other.parameters]
+
+
 def resolve(entry: Entry, kind: str) -> Target:
     """The "optimizer", "schedule", "sign decay" or "regularizer" that `entry` names."""
     table = _tables()[kind]
     word = entry.word().removeprefix("optx.compat.").removeprefix("compat.")
     word = word.replace("optax.schedules.", "optax.").replace("torch.optim.", "torch.")
     word = word.replace("torch.lr_scheduler.", "torch.")
-    for spelling, target in table.items():
-        if spelling.lower() == word:
-            return target
+    if target := find(word, kind):
+        return target
     family, dot, _ = word.partition(".")
     listed = [name for name in table if dot and name.startswith(family + dot)]
     listed = listed or [name for name in table if "." not in name]

@@ -12,8 +12,8 @@ import numpy as np
 from optx import engine, wrappers
 from optx.base import trees
 from optx.base.checks import ScalarOrSchedule
+from optx.base.values import Transformation
 from optx.compat import shared_rules
-from optx.compat.arguments import Transformation
 
 
 def Momentum(

@@ -147,7 +147,7 @@ def Piecewise(
     passed = list(itertools.accumulate(map(float, marks), max))
 
     def shape(s: Array) -> Array:
-        return jnp.array(levels, s.dtype)[curves.reached(s, passed).astype(int)]
+        return curves.level(s, passed, levels)
 
     return _curve(shape, rates[0], _warmup(run, warmup_epoch), last_epoch, boundary_steps=marks)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from optx.base import checks
 
-_NUMBER = re.compile(r"[-+]?((\d+(_\d+)*(\.\d*)?|\.\d+)(e[-+]?\d+)?|\.?inf)", re.I | re.ASCII)
+_NUMBER = re.compile(r"[-+]?((\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf)", re.I | re.ASCII)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -19,7 +19,7 @@ class ConfigError(ValueError):
 
 
 class ConfigWarning(UserWarning):
-    """A key that has no effect here because it has none in PaddleOCR."""
+    """A key that has no effect: PaddleOCR ignores it, or it is outside the optimizer's section."""
 
 
 class Entry(NamedTuple):
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
         text = self.value.strip().lower()
         if not _NUMBER.fullmatch(text):
             return _FLAGS.get(text, self.value)
-        number = float(text.replace(".inf", "inf"))
+        number = float(text.replace(".inf", "inf").replace("_", ""))
         return int(number) if set(text).isdisjoint(".ei") and abs(number) < 2**53 else number
 
     def number(

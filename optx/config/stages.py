@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from optx import pieces, wrappers
-from optx.compat.arguments import Transformation, in_order
+from optx.base.values import Transformation
+from optx.compat.arguments import in_order
 from optx.config import calls, names, paddleocr_optimizers
 from optx.config.calls import Call
 from optx.config.names import Target

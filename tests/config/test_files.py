@@ -48,6 +48,7 @@ SAME = {
     "tabs.yml": YAML.replace(": ", ":\t").replace("\n", "\t# note\n\t\n\t# more\n"),
     "lower.yml": YAML.lower(),
     "quoted.yml": YAML.replace("0.8", "'0.8'").replace(": 4", ': "4"'),
+    "underscores.yml": YAML.replace("1e-4", "0.000_1").replace("0.8", ".8_0"),
     "anchors.yml": ANCHORS,
     "nulls.yml": YAML + "    warmup_epoch: ~\n  regularizer:\n  clip_norm: null\n  beta2: None\n",
     "markers.yml": f"---\n{YAML}---\n",

@@ -1,6 +1,7 @@
 """What the schema builds beyond PaddleOCR, and what it refuses."""
 
 import copy
+import pickle
 
 import chex
 import jax
@@ -47,6 +48,9 @@ def test_every_listed_optimizer_builds():
     [
         ("adamw", "paddleocr.AdamW"),
         ("RMSprop", "paddleocr.RMSProp"),
+        ("Adam", "paddleocr.Adam"),
+        ("Adadelta", "paddleocr.Adadelta"),
+        *((name, f"optx.{name}") for name in ("sgd", "amsgrad", "addsign", "powersign", "lion")),
         ("Adagrad", "optx.adagrad"),
         ("AdaBound", "optx.adabound"),
         ("OPTX.AdamW", "optx.adamw"),
@@ -105,6 +109,29 @@ def test_schedules_that_need_no_epochs(lr, expected):
     np.testing.assert_allclose(jax.jit(schedule)(3), expected[3], rtol=1e-6)
 
 
+MANY = list(range(1, 9001))
+
+
+@pytest.mark.parametrize(
+    "lr",
+    [
+        {"name": "MultiStepDecay", "learning_rate": 1, "milestones": MANY, "gamma": 0.999},
+        {"name": "torch.MultiStepLR", "lr": 1, "milestones": MANY, "gamma": 0.999},
+        {"name": "keras.PiecewiseConstantDecay", "boundaries": [k - 1 for k in MANY]}
+        | {"values": [0.999**k for k in (0, *MANY)]},
+        {"name": "optax.piecewise_constant_schedule", "init_value": 1}
+        | {"boundaries_and_scales": dict.fromkeys(MANY, 0.999)},
+    ],
+    ids=lambda lr: lr["name"],
+)
+def test_thousands_of_milestones_make_a_small_program(lr):
+    _, schedule = optx.build_optimizer({"name": "SGD", "lr": lr}, 9000, 1)
+    assert str(jax.make_jaxpr(schedule)(0)).count("\n") < 400
+    steps = np.array([0, 1, 4321, 9000, 9001])
+    rates = jax.jit(jax.vmap(schedule))(steps)
+    np.testing.assert_allclose(rates, 0.999 ** np.minimum(steps, 9000), rtol=1e-5)
+
+
 def test_torch_one_cycle_takes_its_length_from_the_run():
     config = {"name": "torch.Adam", "lr": {"name": "torch.OneCycleLR", "max_lr": 1}}
     _, schedule = optx.build_optimizer(config, 10, 10)
@@ -154,6 +181,11 @@ def test_adabound_with_a_warm_up_uses_the_peak_as_its_base():
         ({"weight_decay": 1, "groups": {"*/bias": {"weight_decay": 0}}}, [-0.5, -1.5, 1.5]),
         ({"weight_decay": 1, "groups": {"head": {"name": "optax.sgd"}}}, [-1, -1.5, -0.5]),
         ({"weight_decay": 1, "groups": {"*/bias": {"regularizer": None}}}, [-0.5, -1.5, 1.5]),
+        ({"name": "torch.SGD", "weight_decay": 1, "mask": "head"}, [-0.5, -0.5, 1.5]),
+        (
+            {"name": "keras.SGD", "weight_decay": 1, "no_weight_decay_name": "bias"},
+            [-0.5, -1.5, 1.5],
+        ),
         ({"name": "optax.lars", "trust_ratio_mask": "false"}, [-0.5, -0.5, -0.5]),
         ({"groups": {"default": None, "head": {}}}, [0, 0, -0.5]),
         ({"pack": True, "clip_norm": 0.5, "groups": {"head": {"lr": 1}}}, [-0.25, -0.25, -0.5]),
@@ -212,6 +244,17 @@ def test_the_mapping_is_not_modified():
     assert config == before
 
 
+def test_what_is_built_is_a_value():
+    rate = {"name": "optax.cosine_decay_schedule", "init_value": 1, "decay_steps": 10}
+    config = {"name": "AdamW", "lr": rate, "mask": "head", "groups": {"body/*": "frozen"}}
+    built = optx.build_optimizer(config)
+    assert len({built, optx.build_optimizer(config), optx.build_optimizer(config, 3)}) == 2
+    assert eval(repr(built), {"optx": optx}) == built
+    rate["init_value"] = 2
+    tx, schedule = pickle.loads(pickle.dumps(built))
+    assert (tx, schedule) == built and schedule(0) == 1
+
+
 def lr(name, **keys):
     return {"lr": {"name": name, "learning_rate": 0.1, **keys}}
 
@@ -220,7 +263,7 @@ def lr(name, **keys):
     ("keys", "message"),
     [
         ({"name": "Adamm"}, "name is 'Adamm'; .*Did you mean 'Adam'.*Momentum"),
-        ({"name": "lion"}, "Did you mean 'optax.lion'"),
+        ({"name": "yogi"}, "Did you mean 'optax.yogi'"),
         ({"name": "os.system"}, "no optimizer has that name"),
         ({"name": "optax.apply_updates"}, "Choose from optax.adabelief"),
         ({"name": "paddle.L1Decay"}, "no optimizer has that name"),
@@ -263,7 +306,7 @@ def lr(name, **keys):
         ({"name": "Adagrad"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
         ({"name": "optax.adam"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
         ({"name": "optax.adam", "b2": 1}, r"b2 is 1; give a number in \[0, 1\)"),
-        ({"name": "torch.AdamW", "no_weight_decay_name": "bias"}, "name is 'bias'; .*in a group"),
+        ({"name": "optax.novograd", "mask": "*bias"}, "mask is .*in a group"),
         ({"name": "paddle.Adam", "grad_clip": 1}, "grad_clip is 1; use clip_norm"),
         ({"name": "AddSign", "sign_decay": "linear"}, "sign_decay is 'linear'; .*a section"),
         ({"name": "adabound.AdaBound"} | lr("Cosine", warmup_epoch=1), "name: AdaBound can"),
