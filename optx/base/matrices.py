@@ -72,7 +72,7 @@ class _Treatment(NamedTuple):
 
 
 def checked_overrides(matrices: Any) -> tuple[tuple[str, str | int], ...]:
-    """The argument `matrices` as hashable pairs, the longest pattern first."""
+    """The argument `matrices` as hashable pairs."""
     if matrices is None:
         return ()
     if not isinstance(matrices, Mapping) or not all(isinstance(key, str) for key in matrices):
@@ -85,7 +85,7 @@ def checked_overrides(matrices: Any) -> tuple[tuple[str, str | int], ...]:
         is_layout = axes - {STACK} == {IN, OUT}
         if not (is_layout or choice in ("adamw", "matrix") or (type(choice) is int and choice > 0)):
             raise ValueError(f"matrices gives {choice!r} for {pattern!r}; pass {_CHOICES}.")
-    return tuple(sorted(matrices.items(), key=lambda item: (-len(item[0]), item[0])))
+    return tuple(matrices.items())
 
 
 def views(
@@ -103,7 +103,7 @@ def views(
     Args:
         params: The parameters.
         stacked: The leaves whose first axis counts layers.
-        matrices: Treatments by pattern; the longest pattern that matches a leaf decides.
+        matrices: Treatments by pattern; the first pattern that matches a leaf decides.
         others: Whether there is another rule for what isn't a hidden matrix. If there is none,
             every floating-point leaf gets a view, and a vector is one row.
     """

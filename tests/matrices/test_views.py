@@ -174,7 +174,7 @@ def test_a_hidden_layer_stays_one_when_another_group_has_the_head(absent):
 
 def test_overrides():
     tree = shaped({"embed": (9, 4), "qkv": (4, 12), "w": (4, 4), "x": (2, 3, 4), "y": (5,)})
-    matrices = {"*": "adamw", "embed": "matrix", "qkv": 3, "x*": "in stack out"}
+    matrices = {"embed": "matrix", "qkv": 3, "x*": "in stack out", "*": "adamw"}
     assert describe(tree, matrices=matrices) == [
         "1 matrix of 9 x 4",
         "3 matrices of 4 x 4",
