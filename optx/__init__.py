@@ -1,11 +1,16 @@
 """Gradient transformations for JAX that extend Optax."""
 
+import typing
+
+import optax
+
 from optx import compat, rules, sign_decay, testing
 from optx.autodiff import sparse_grad, sparse_value_and_grad
 from optx.base.rows import IndexedSlices
+from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
-from optx.engine import Rule, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.optimizers import (
     adabound,
     adadelta,
@@ -39,24 +44,29 @@ from optx.pieces import (
     scale_by_amsgrad,
     scale_by_learning_rate,
     scale_by_momentum,
+    scale_by_path,
     scale_by_powersign,
     scale_by_rmsprop,
     standardize,
 )
-from optx.reporting import metrics
+from optx.reporting import eval_params, metrics
 from optx.wrappers import (
     accumulate,
+    average_weights,
     groups,
     kahan,
+    log_norms,
     pack,
     shard_state,
     skip_nonfinite,
+    skip_spikes,
     stochastic_rounding,
 )
 
 __all__ = [
     "IndexedSlices",
     "Rule",
+    "RuleState",
     "Slot",
     "Slots",
     "Step",
@@ -72,16 +82,20 @@ __all__ = [
     "add_l1_decay",
     "addsign",
     "amsgrad",
+    "average_weights",
     "build_optimizer",
     "chain",
     "clip",
     "clip_by_global_norm",
     "clip_by_norm",
     "compat",
+    "declare",
+    "eval_params",
     "explain",
     "groups",
     "kahan",
     "lion",
+    "log_norms",
     "metrics",
     "nadam",
     "nadamw",
@@ -100,6 +114,7 @@ __all__ = [
     "scale_by_amsgrad",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_path",
     "scale_by_powersign",
     "scale_by_rmsprop",
     "scale_by_rule",
@@ -107,6 +122,7 @@ __all__ = [
     "shard_state",
     "sign_decay",
     "skip_nonfinite",
+    "skip_spikes",
     "sparse_grad",
     "sparse_value_and_grad",
     "standardize",
@@ -114,3 +130,12 @@ __all__ = [
     "testing",
     "transformation",
 ]
+
+if not typing.TYPE_CHECKING:  # To a type checker, this would make every name valid.
+
+    def __getattr__(name: str) -> typing.NoReturn:
+        homes = {"optax": optax, "optax.contrib": optax.contrib}
+        found = (home for home, module in homes.items() if name in dir(module))
+        home = None if name.startswith("_") else next(found, None)
+        remedy = f"; optx extends Optax, so use {home}.{name}" if home else ""
+        raise AttributeError(f"module 'optx' has no attribute {name!r}{remedy}")

@@ -1,22 +1,12 @@
-"""Read numbers for a logger out of any state."""
+"""Read numbers for a logger, and the weights to evaluate, out of any state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from optx.engine import RuleState
-from optx.pieces.clipping import ClipState
-from optx.pieces.scaling import RateState
-from optx.wrappers.states import AccumulateState, GroupsState, PackState, SkipState
-
-_REPORTED: dict[type, tuple[str, ...]] = {
-    RuleState: ("last_rate",),
-    RateState: ("last_rate",),
-    ClipState: ("grad_norm",),
-    SkipState: ("skipped", "skipped_in_a_row"),
-    AccumulateState: ("micro_step",),
-}
+from optx.base import traits, trees
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
@@ -26,13 +16,14 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     |---|---|
     | `step` | Steps taken; under `accumulate`, windows |
     | `learning_rate` | The rate last used; before any step, the first one |
-    | `grad_norm` | The norm before `clip_by_global_norm` |
-    | `skipped`, `skipped_in_a_row` | Steps that `skip_nonfinite` dropped |
+    | `grad_norm` | The norm before `clip_by_global_norm`, or that `skip_spikes` saw |
+    | `skipped`, `skipped_in_a_row` | Steps that `skip_nonfinite` or `skip_spikes` dropped |
     | `micro_step` | Calls so far in `accumulate`'s window |
 
-    A key is there when the state has its value. A group's keys start with its pattern, as in
-    `head/*/learning_rate`, and a repeated key is numbered, as in `learning_rate_2`. A stock Optax
-    optimizer keeps its rate only under `optax.inject_hyperparams`. This works inside `jit`.
+    A key is there when the state has its value, and `log_norms` adds more. A group's keys start
+    with its pattern, as in `head/*/learning_rate`, and a repeated key is numbered, as in
+    `learning_rate_2`. A stock Optax optimizer keeps its rate only under
+    `optax.inject_hyperparams`. This works inside `jit`.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx
@@ -41,33 +32,63 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         >>> {key: value.item() for key, value in optx.metrics(state).items()}
         {'grad_norm': 5.0, 'step': 1, 'learning_rate': 0.5}
     """
-    found: dict[str, jax.Array] = {}
-    for name, value in _walk(state):
-        key, repeat = name, 1
-        while key in found and name.rpartition("/")[2] != "step":
-            repeat += 1
-            key = f"{name}_{repeat}"
-        found.setdefault(key, jax.tree.leaves(value)[0])  # NNX keeps each array in a variable.
+    return _of_chain(trees.unboxed(state))
+
+
+def _of_chain(state: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for part in traits.stages(state):
+        if factor := traits.traits_of(part).rate_factor:
+            for key in [key for key in found if _kind(key) == "learning_rate"]:
+                found[key] = found[key] * jnp.asarray(factor(part), found[key].dtype)
+        _add(found, _of_part(part).items())
     return found
 
 
-def _walk(state: Any) -> Iterator[tuple[str, Any]]:
-    for node in jax.tree.leaves(state, lambda node: hasattr(node, "_fields")):
-        fields = getattr(node, "_fields", ())
-        if "count" in fields and not isinstance(node, PackState):
-            yield "step", node.count
-        for name in (n for kind in _REPORTED if isinstance(node, kind) for n in _REPORTED[kind]):
-            if (value := getattr(node, name)) is not None:
-                yield "learning_rate" if name == "last_rate" else name, value
-        if isinstance(node, RuleState):
+def _of_part(part: Any) -> dict[str, Any]:
+    declared, inside = traits.traits_of(part), {}
+    for wrapped in traits.wrapped(part):
+        if not isinstance(wrapped, Mapping):
+            _add(inside, _of_chain(wrapped).items())
             continue
-        named = node.inner if isinstance(node, GroupsState) else getattr(node, "inner_states", None)
-        if isinstance(named, Mapping):  # The groups of optx, or of optax.partition.
-            for group, inner in named.items():
-                yield from ((f"{group}/{name}", value) for name, value in _walk(inner))
-            continue
-        inside = list(_walk(tuple(node))) if fields else []
-        yield from inside
-        injected = node.hyperparams.get("learning_rate") if "hyperparams" in fields else None
-        if injected is not None and "learning_rate" not in dict(inside):
-            yield "learning_rate", injected
+        for group, state in wrapped.items():
+            _add(inside, ((f"{group}/{key}", value) for key, value in _of_chain(state).items()))
+    found = dict(declared.metrics(part)) if declared.metrics else {}
+    _add(found, (declared.revise(part, inside) if declared.revise else inside).items())
+    return found
+
+
+def _add(found: dict[str, Any], more: Iterable[tuple[str, Any]]) -> None:
+    """Number the keys that `found` has already. Of several steps only the first is kept."""
+    for name, value in more:
+        key, repeat = name, 1
+        while key in found and _kind(name) != "step":
+            repeat += 1
+            key = f"{_unnumbered(name)}_{repeat}"
+        found.setdefault(key, value)
+
+
+def _unnumbered(key: str) -> str:
+    stem, _, number = key.rpartition("_")
+    return stem if number.isdigit() else key
+
+
+def _kind(key: str) -> str:
+    return _unnumbered(key).rpartition("/")[2]
+
+
+def eval_params(state: Any, params: Any) -> Any:
+    """The weights to evaluate or export, in the structure and dtypes of `params`.
+
+    They are the average that `average_weights` keeps, or the point x of a schedule-free optimizer,
+    found through any nesting. A leaf that has neither is returned as it is.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, optx
+        >>> params, tx = jnp.zeros(1), optx.average_weights(optx.sgd(1.0), decay=0.75)
+        >>> updates, state = tx.update(jnp.ones(1), tx.init(params), params)
+        >>> params = optax.apply_updates(params, updates)
+        >>> print(params, optx.eval_params(state, params))
+        [-1.] [-0.25]
+    """
+    return traits.evaluated(trees.unboxed(state), params)

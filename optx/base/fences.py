@@ -9,7 +9,7 @@ would make the device wait for the host.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,16 +25,25 @@ def fenced(flag: jax.Array) -> jax.Array:
     )
 
 
-def fenced_indices(values: list[int], count: jax.Array) -> list[tuple[Any, Any]]:
-    """Each of `values` as two unsigned scalars that sum to it, given any step counter.
+class Index(NamedTuple):
+    """A fenced index. With two digits, n indices need only 2√n scalars, which cost compile time."""
 
-    Two digits need about 2√n fenced scalars for n values, and each scalar costs compile time.
-    """
-    radix = math.isqrt(max(values, default=0)) + 1
-    digits = [(value - value % radix, value % radix) for value in values]
+    high: jax.Array
+    low: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        """The index, as an unsigned scalar."""
+        return self.high + self.low
+
+
+def fenced_indices(length: int, count: jax.Array) -> list[Index]:
+    """The indices below `length`, given any step counter."""
+    radix = math.isqrt(length) + 1
+    digits = [(value - value % radix, value % radix) for value in range(length)]
     distinct = tuple(sorted({digit for pair in digits for digit in pair}))
     hidden = dict(zip(distinct, _hide(distinct, count), strict=True))
-    return [(hidden[high], hidden[low]) for high, low in digits]
+    return [Index(hidden[high], hidden[low]) for high, low in digits]
 
 
 @functools.partial(jax.jit, static_argnums=0)

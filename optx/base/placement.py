@@ -29,19 +29,19 @@ def may_be_sharded(x: Any) -> bool:
     return isinstance(sharding, NamedSharding) and any(sharding.spec)
 
 
-def partitioned(fun: Callable[..., Any], *args: Any, spec: tuple[Any, ...] = ()) -> Any:
+def partitioned(fun: Callable[..., Any], *args: Any, spec: Any = ()) -> Any:
     """`fun(*args)` with the result split as `spec`, and XLA left to partition the steps between.
 
-    Explicit meshes refuse a gather, scatter, dot or reshape whose sharding is ambiguous.
+    Explicit meshes refuse a gather, scatter, dot or reshape whose sharding is ambiguous. For
+    several results, `spec` is a tree with a `PartitionSpec` for each.
     """
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return fun(*args)
+    specs = PartitionSpec(*spec) if type(spec) is tuple else spec
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(
-            fun, axes=mesh.explicit_axes, out_sharding=PartitionSpec(*spec)
-        )
+        automatic = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=specs)
         return jax.jit(automatic)(*args)
 
 
@@ -50,6 +50,20 @@ def typed_like(x: jax.Array, other: jax.Array) -> jax.Array:
     wanted = jax.typeof(other).sharding
     same = wanted.mesh.empty or wanted.mesh == jax.typeof(x).sharding.mesh
     return x if same else jax.sharding.reshard(x, wanted)
+
+
+def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x` split as `other` is, where an explicit mesh makes that part of their types."""
+    same = spec_of(x) == spec_of(other)
+    return (
+        x
+        if same
+        else jax.sharding.reshard(x, jax.typeof(other).sharding.update(mesh=_mesh(x, other)))
+    )
+
+
+def _mesh(*arrays: jax.Array) -> Any:
+    return next(mesh for x in arrays if not (mesh := jax.typeof(x).sharding.mesh).empty)
 
 
 def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx.base.fences import fenced
-from optx.base.numerics import real_dtype, safe_sqrt, wide_dtype
+from optx.base.numerics import abs_sq, real_dtype, safe_sqrt, wide_dtype, widen
 from optx.base.placement import is_local, partitioned
 from optx.base.rows import IndexedSlices
 
@@ -33,6 +33,17 @@ def norm(arrays: Sequence[jax.Array], axis_name: Hashable | None = None) -> jax.
         total += square if axis_name is None else square / _copies(x, axis_name)
     root = safe_sqrt(total if axis_name is None else lax.psum(total, axis_name))
     return root if unit is None else root * unit
+
+
+def layer_norms(x: jax.Array, axis_name: Hashable | None = None) -> jax.Array:
+    """The norm of each index of the first axis."""
+    x, others = widen(x), tuple(range(1, x.ndim))
+    unit = jnp.clip(jnp.abs(lax.stop_gradient(x)).max(others, initial=0), 1e-30, 1e30)
+    unit = unit if axis_name is None else lax.pmax(unit, axis_name)
+    total = abs_sq(x / lax.expand_dims(unit, others).astype(x.dtype)).sum(others)
+    if axis_name is not None:
+        total = lax.psum(total / _copies(x, axis_name), axis_name)
+    return safe_sqrt(total) * unit
 
 
 @functools.partial(jax.jit, static_argnums=2)

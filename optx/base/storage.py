@@ -16,10 +16,10 @@ from optx.base.placement import is_local, partitioned, spec_of
 
 
 class Stored(NamedTuple):
-    """One slot of one leaf: values in the leaf's shape and, in some formats, block scales."""
+    """One slot of one leaf: values in the leaf's shape and, in some formats, arrays beside them."""
 
     values: jax.Array
-    scales: jax.Array | None = None
+    scales: dict[str, jax.Array]
 
 
 class Format(Protocol):
@@ -34,7 +34,7 @@ class Plain:
     """An ordinary array, rounded to nearest."""
 
     def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
-        return Stored(x.astype(like.values.dtype))
+        return Stored(x.astype(like.values.dtype), {})
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
         return stored.values.astype(dtype)
@@ -44,7 +44,9 @@ class StochasticBFloat16(Plain):
     """bfloat16, rounded stochastically: to nearest, a value times 0.999 would never move."""
 
     def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
-        return Stored(round_to(x.astype(jnp.float32), jnp.bfloat16, bits()).astype(jnp.bfloat16))
+        return Stored(
+            round_to(x.astype(jnp.float32), jnp.bfloat16, bits()).astype(jnp.bfloat16), {}
+        )
 
 
 class BFloat16Bits:
@@ -56,7 +58,7 @@ class BFloat16Bits:
     def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
         x = lax.stop_gradient(x).astype(jnp.float32)
         words = lax.bitcast_convert_type(round_to(x, jnp.bfloat16, bits()), jnp.uint32) >> 16
-        return Stored(jnp.where(jnp.isnan(x), 0x7FC0, words.astype(jnp.uint16)))
+        return Stored(jnp.where(jnp.isnan(x), 0x7FC0, words.astype(jnp.uint16)), {})
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
         words = stored.values.astype(jnp.uint32) << 16
@@ -90,7 +92,7 @@ class BlockInt8:
 
     def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
         x = lax.stop_gradient(x).astype(jnp.float32)
-        layout: Any = like.scales
+        layout = like.scales["blocks"]
         scales = _block_scales(jnp.abs(x), layout)
         top = _spread(scales.astype(jnp.int32) << 23, x)
         depth = jnp.maximum(top - lax.bitcast_convert_type(jnp.abs(x), jnp.int32), 0)
@@ -99,12 +101,14 @@ class BlockInt8:
         # End on an 8-bit select: XLA would redo a final cast from the old codes, and copy them.
         if self.signed:
             codes = jnp.maximum(level, 0).astype(jnp.int8)
-            return Stored(jnp.where(x < 0, -codes, codes), scales)
-        return Stored(jnp.where(x == 0, 0, jnp.maximum(level, 1).astype(jnp.uint8)), scales)
+            return Stored(jnp.where(x < 0, -codes, codes), {"blocks": scales})
+        return Stored(
+            jnp.where(x == 0, 0, jnp.maximum(level, 1).astype(jnp.uint8)), {"blocks": scales}
+        )
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
         codes = stored.values.astype(jnp.int32)
-        scales: Any = stored.scales
+        scales = stored.scales["blocks"]
         depth = (self._top - jnp.abs(codes)) << _STEP
         depth = jnp.maximum(depth, 4 * depth - 3 * self._knee)
         ratio = jnp.where(codes == 0, 0, lax.bitcast_convert_type(_ONE - depth, jnp.float32))
@@ -155,7 +159,7 @@ def _spread(scales: jax.Array, like: jax.Array) -> jax.Array:
 
 def format_of(stored: Stored, stochastic: bool = True) -> Format:
     """The format that holds `stored`, which its dtype tells."""
-    if stored.scales is not None:
+    if stored.scales:
         return BlockInt8(signed=stored.values.dtype == jnp.int8)
     if stored.values.dtype == jnp.uint16:
         return BFloat16Bits()
@@ -170,9 +174,11 @@ def layout(shape: tuple[int, ...], dtype: Any, *, signed: bool, by_row: bool) ->
     if dtype == jnp.int8 and by_row and math.prod(shape[1:]) == 1:  # A scale would double a row.
         dtype = jnp.bfloat16
     if dtype != jnp.int8:
-        return Stored(abstract(shape, jnp.uint16 if by_row and dtype == jnp.bfloat16 else dtype))
+        return Stored(
+            abstract(shape, jnp.uint16 if by_row and dtype == jnp.bfloat16 else dtype), {}
+        )
     codes = abstract(shape, jnp.int8 if signed else jnp.uint8)
-    return Stored(codes, abstract(_block_grid(shape, by_row), jnp.uint8))
+    return Stored(codes, {"blocks": abstract(_block_grid(shape, by_row), jnp.uint8)})
 
 
 def _block_grid(shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:

@@ -1,8 +1,12 @@
 """Leaf paths, and the patterns and masks that select by them."""
 
+import collections
 import difflib
 import fnmatch
 import functools
+import itertools
+import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -15,7 +19,7 @@ from optx.base.rows import IndexedSlices
 Patterns: TypeAlias = str | Sequence[str]
 Mask: TypeAlias = Patterns | Callable[[Any], Any] | Any
 
-_MASKED = object()
+_LEAF, _MASKED = object(), object()
 
 
 class Flat(NamedTuple):
@@ -32,29 +36,70 @@ def is_leaf(node: Any) -> bool:
 
 
 @functools.cache
-def _is_flax_box(kind: type) -> bool:
-    # NNX variables and linen's partitioning boxes, recognized without importing Flax.
-    return any(
-        cls.__name__ in ("Variable", "AxisMetadata") and cls.__module__.startswith("flax.")
-        for cls in kind.__mro__
-    )
+def _flax_box(kind: type) -> str | None:
+    """Whether this is an NNX "Variable" or linen's "AxisMetadata", without importing Flax."""
+    names = (cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith("flax."))
+    return next((name for name in names if name in ("Variable", "AxisMetadata")), None)
 
 
-def _is_box(node: Any) -> bool:
+def _box(node: Any) -> str | None:
     kind: type = type(node)
-    return _is_flax_box(kind)
+    return _flax_box(kind)
 
 
 def flatten(tree: Any) -> Flat:
     """Flatten `tree`, with paths like `params/Dense_0/kernel` in every framework."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf)
-    paths = []
-    for keys, node in jax.tree.leaves_with_path(tree, lambda x: is_leaf(x) or _is_box(x)):
-        inside = jax.tree.leaves_with_path(node, is_leaf) if _is_box(node) else [((), node)]
-        for inner_keys, _ in inside:
-            path = (*keys, *inner_keys[1:])  # A box's own key, `value`, names nothing.
-            paths.append(jax.tree_util.keystr(path, simple=True, separator="/"))
-    return Flat(paths, leaves, treedef)
+    return Flat(list(_paths(treedef)), leaves, treedef)
+
+
+@functools.lru_cache(maxsize=64)
+def _paths(treedef: Any) -> tuple[str, ...]:
+    tree, paths = treedef.unflatten([_LEAF] * treedef.num_leaves), []
+    for keys, node in jax.tree.leaves_with_path(tree, lambda x: _box(x) is not None):
+        for inner_keys, _ in jax.tree.leaves_with_path(node):
+            paths.append(path_of((*keys, *inner_keys[1:])))  # A box's key, `value`, names nothing.
+    return tuple(paths)
+
+
+def path_of(keys: Any) -> str:
+    """JAX's keys as a path."""
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def key(path: str) -> str:
+    """A path as the key of a dict in a state. Orbax saves no empty key."""
+    return path or "root"
+
+
+def require_distinct(paths: Sequence[str]) -> None:
+    """Refuse a tree in which two leaves have one path, where leaves are to be found by path."""
+    if len(set(paths)) < len(paths):
+        repeated = collections.Counter(paths).most_common(1)[0][0]
+        raise ValueError(f"Two leaves have the path {show(repeated)}; rename the key that has a /.")
+
+
+def is_placeholder(params: Any) -> bool:
+    """Whether `params` has no leaves, like the stand-in of `optax.tree_map_params`."""
+    return not jax.tree.leaves(params, is_leaf)
+
+
+def unboxed(tree: Any) -> Any:
+    """`tree` with each of Flax's boxes replaced by what it holds."""
+
+    def contents(node: Any) -> Any:
+        return jax.tree.leaves(node, lambda inside: inside is not node)[0] if _box(node) else node
+
+    return jax.tree.map(contents, tree, is_leaf=lambda x: _box(x) is not None)
+
+
+def without_empty_variables(tree: Any) -> Any:
+    """`tree` with None for each NNX variable that holds None, on which `nnx.eval_shape` fails."""
+
+    def is_empty(node: Any) -> bool:
+        return _box(node) == "Variable" and not jax.tree.leaves(node)
+
+    return jax.tree.map(lambda x: None if is_empty(x) else x, tree, is_leaf=is_empty)
 
 
 def show(path: str) -> str:
@@ -83,17 +128,48 @@ def as_patterns(name: str, value: Any) -> tuple[str, ...]:
 
 
 def matches(name: str, patterns: Patterns, paths: Sequence[str]) -> list[bool]:
-    """Which of `paths` the shell-style `patterns` match; each must match at least one."""
-    found: set[str] = set()
-    for pattern in as_patterns(name, patterns):
-        hits = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
+    """Which of `paths` the shell-style `patterns` match; each must match at least one.
+
+    A pattern that starts with `!` takes its paths out of the others', or out of all.
+    """
+    patterns = as_patterns(name, patterns)
+    included: set[str] = set()
+    excluded: set[str] = set()
+    for pattern in patterns:
+        hits = _hits(pattern.removeprefix("!"), tuple(paths))
         if paths and not hits:  # optax.tree_map_params calls init on a tree with no leaves.
             raise ValueError(
                 f"{name}: the pattern {pattern!r} matches no leaf. A pattern covers a whole path, "
-                f"and * crosses /. Nearest paths: {nearest(pattern.strip('*'), paths)}."
+                f"and * crosses /. Nearest paths: {nearest(pattern.strip('!*'), paths)}."
             )
-        found.update(hits)
-    return [path in found for path in paths]
+        (excluded if pattern.startswith("!") else included).update(hits)
+    if patterns and all(pattern.startswith("!") for pattern in patterns):
+        included = set(paths)
+    return [path in included and path not in excluded for path in paths]
+
+
+@functools.lru_cache(maxsize=1024)
+def _hits(pattern: str, paths: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(re.compile(fnmatch.translate(pattern)).match, paths))
+
+
+def first_match(name: str, keys: Sequence[Patterns], paths: Sequence[str]) -> list[int | None]:
+    """For each path, the index of the first of `keys` that matches it."""
+    owners: list[int | None] = [None] * len(paths)
+    for index, patterns in reversed(list(enumerate(keys))):
+        for position in itertools.compress(range(len(paths)), matches(name, patterns, paths)):
+            owners[position] = index
+    return owners
+
+
+def warn_of_shadowed(kind: str, names: Sequence[str], owners: list[int | None]) -> None:
+    """Warn of each of `names` to which `first_match` gave no leaf."""
+    for index in sorted(set(range(len(names))) - set(owners)) if owners else ():
+        warnings.warn(
+            f"{kind} {names[index]!r} gets no leaf: earlier patterns take all that it matches, and "
+            "the first match wins. Move it up.",
+            stacklevel=3,
+        )
 
 
 def mask_where(takes: Callable[[str, Any], Any]) -> Callable[[Any], Any]:
@@ -123,6 +199,16 @@ def selected(mask: Mask | None, params: Any, name: str = "mask") -> list[bool]:
     return [flag for flag, leaf in zip(taken, leaves, strict=True) if leaf is not _MASKED]
 
 
+def stacked_leaves(stacked: Patterns | None, params: Any) -> list[bool]:
+    """Which leaves of `params` the patterns say have a first axis that counts layers."""
+    paths, leaves, _ = flatten(params)
+    taken = selected(stacked, params, "stacked") if stacked else [False] * len(leaves)
+    for path, leaf in itertools.compress(zip(paths, leaves, strict=True), taken):
+        if leaf is not None and not np.ndim(leaf):
+            raise ValueError(f"stacked matches the scalar {show(path)}, which has no layers.")
+    return taken
+
+
 def masked_paths(tree: Any) -> list[str]:
     """Where `optax.masked` or `optax.partition` took a leaf or a subtree out of `tree`."""
     paths, leaves, _ = _flatten_with_masked(tree)
@@ -137,7 +223,10 @@ def _flatten_with_masked(tree: Any) -> Flat:
 
 
 def _by_tree(name: str, mask: Any, paths: list[str], needed: list[bool]) -> list[bool]:
-    flags = dict(zip(*flatten(mask)[:2], strict=True))
+    given = flatten(mask)
+    flags = dict(zip(given.paths, given.leaves, strict=True))
+    if any(flags[path] is not flag for path, flag in zip(given.paths, given.leaves, strict=True)):
+        require_distinct(given.paths)
     unused = {path for path, flag in flags.items() if flag is not None}
     taken = []
     for path, is_needed in zip(paths, needed, strict=True):

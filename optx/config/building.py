@@ -169,10 +169,10 @@ class Groups(NamedTuple):
 
         def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
             leaves, treedef = line_up(updates, params)
-            grads = self.only(live, treedef.unflatten([leaf.given for leaf in leaves]))
+            grads = self.only(live, treedef.unflatten([leaf.as_passed for leaf in leaves]))
             own = None if params is None else self.only(live, params)
             steps, state = tx.update(grads, state, own, **extra)
-            pairs = zip(leaves, trees.flatten(steps).leaves, strict=True)
+            pairs = zip(leaves, treedef.flatten(steps), strict=True)
             return treedef.unflatten([x.no_update() if s is None else s for x, s in pairs]), state
 
         return Transformation(lambda params: tx.init(self.only(live, params)), update)

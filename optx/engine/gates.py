@@ -1,8 +1,14 @@
-"""The gate through which a wrapper holds a state still, for a whole step or for some leaves."""
+"""The gate through which a wrapper holds a state still, for a whole step or for some leaves.
+
+A wrapper can always select between the old and the new state afterwards, but XLA then keeps both
+in memory. So the gate also travels inward as an extra argument. A part that honours it selects
+inside its own kernels and says so, and the wrapper selects for the rest.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,63 +16,90 @@ import jax.numpy as jnp
 from optx.base import trees
 from optx.engine.gradients import zero_unless
 
+KEYWORD = "optx_gate"
 
-class Gated(NamedTuple):
-    """A state that may advance only where flags allow, for the duration of one update.
 
-    A wrapper could select between the old and new state afterwards, but XLA would then keep both in
-    memory. Passed in with the state, the select happens inside each slot's kernel. Chains and other
-    wrappers hand a state on unopened, so this reaches every piece however deeply it is nested.
+@jax.tree_util.register_pytree_node_class
+class Gate:
+    """What all the wrappers round a part allow. A flag that is missing allows.
+
+    Attributes:
+        keep: Whether the step counts at all.
+        keep_leaf: For some paths, whether the gradient is real and not zeros that stand for None.
     """
 
-    state: Any
-    keep: jax.Array | None
-    """Whether the step counts at all. Only rules need look; the wrapper selects smaller states."""
-    keep_leaf: Mapping[str, jax.Array]
-    """For each listed path, whether its gradient is real and not zeros that stand for None."""
+    def __init__(self, keep: Any = None, keep_leaf: Mapping[str, Any] | None = None) -> None:
+        self.keep: jax.Array | None = keep
+        self.keep_leaf: dict[str, jax.Array] = dict(keep_leaf or {})
+        # Weak, so that the arrays of a trace that has ended aren't kept or mistaken for others.
+        self._settled: weakref.WeakValueDictionary[tuple[int, int], Any]
+        self._settled = weakref.WeakValueDictionary()
 
+    @classmethod
+    def of(cls, extra: Mapping[str, Any]) -> "Gate":
+        """The gate among the extra arguments of an `update`, or an open one."""
+        return extra.get(KEYWORD) or cls()
 
-class Flags(NamedTuple):
-    """What all the gates round a state allow together. A missing flag allows."""
+    @property
+    def is_open(self) -> bool:
+        """Whether it has no flag."""
+        return self.keep is None and not self.keep_leaf
 
-    keep: jax.Array | None
-    keep_leaf: dict[str, jax.Array]
-
-
-def gateable(step: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-    """An `update` that opens its state's gates for `step(updates, state, params, flags, extra)`.
-
-    A leaf that isn't kept comes out as zeros, so that it adds nothing to a later piece's norm.
-    """
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        gates = []
-        while isinstance(state, Gated):
-            gates.append(state)
-            state = state.state
-        keep_leaf: dict[str, Any] = {
-            path: all_of(other.keep_leaf.get(path) for other in gates)
-            for gate in gates
-            for path in gate.keep_leaf
+    def narrowed(self, keep: Any = None, keep_leaf: Mapping[str, Any] | None = None) -> "Gate":
+        """This gate with more flags."""
+        flags = {
+            path: all_of([self.keep_leaf.get(path), flag])
+            for path, flag in (keep_leaf or {}).items()
         }
-        flags = Flags(all_of(gate.keep for gate in gates), keep_leaf)
-        updates, state = step(updates, state, params, flags, extra)
-        for gate in reversed(gates):
-            state = gate._replace(state=state)
-        return zero_unless_kept(keep_leaf, updates), state
+        return self.with_flags(all_of([self.keep, keep]), self.keep_leaf | flags)
 
-    return update
+    def with_flags(self, keep: Any, keep_leaf: Mapping[str, Any]) -> "Gate":
+        """A gate with other flags, whose parts answer to this one's wrapper too."""
+        gate = Gate(keep, keep_leaf)
+        gate._settled = self._settled
+        return gate
 
+    def for_leaf(self, path: str) -> jax.Array | None:
+        """Whether the leaf at `path` may advance; None if it surely may."""
+        return all_of([self.keep, self.keep_leaf.get(path)])
 
-def zero_unless_kept(keep_leaf: Mapping[str, jax.Array], updates: Any) -> Any:
-    """`updates` with zeros at each listed path whose flag is false."""
-    if not keep_leaf:
-        return updates
-    paths, leaves, treedef = trees.flatten(updates)
-    return treedef.unflatten(
-        zero_unless(keep_leaf[path], leaf) if path in keep_leaf else leaf
-        for path, leaf in zip(paths, leaves, strict=True)
-    )
+    def settle(self, new: Any, old: Any) -> Any:
+        """Return `new`, having noted that it needs no selecting against `old`."""
+        if not self.is_open:
+            for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=False):
+                if isinstance(after, jax.Array):
+                    self._settled[id(after), id(before)] = after
+        return new
+
+    def is_settled(self, new: Any, old: Any) -> bool:
+        """Whether every array of `new` is unchanged, or was settled."""
+        pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+        return all(a is b or self._settled.get((id(a), id(b))) is a for a, b in pairs)
+
+    def select(self, new: Any, old: Any) -> Any:
+        """`new` if the step counts, and otherwise `old`, but for the arrays that were settled."""
+        if (keep := self.keep) is None:
+            return new
+        return jax.tree.map(
+            lambda new, old: new if self.is_settled(new, old) else jnp.where(keep, new, old),
+            new,
+            old,
+        )
+
+    def without_missing(self, updates: Any) -> Any:
+        """`updates` with zeros at the leaves that aren't kept, so that they add to no norm."""
+        if not self.keep_leaf:
+            return updates
+        paths, leaves, treedef = trees.flatten(updates)
+        pairs = zip(paths, leaves, strict=True)
+        return treedef.unflatten(zero_unless(self.keep_leaf.get(path), x) for path, x in pairs)
+
+    def tree_flatten(self) -> tuple[Any, None]:
+        return (self.keep, self.keep_leaf), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, flags: Any) -> "Gate":
+        return cls(*flags)  # What is settled across a `jit` is other arrays outside it.
 
 
 def all_of(flags: Iterable[jax.Array | None]) -> jax.Array | None:

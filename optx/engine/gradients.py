@@ -1,14 +1,16 @@
 """Line gradients up with parameters, refuse those that don't fit, and map over the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.experimental.sparse import JAXSparse
 
 from optx.base import trees
-from optx.base.numerics import dtype_of, is_inexact, wide_dtype
+from optx.base.numerics import dtype_of, is_half, is_inexact, wide_dtype
 from optx.base.rows import IndexedSlices
 
 
@@ -16,82 +18,139 @@ class Leaf(NamedTuple):
     """One place in the parameter tree."""
 
     path: str
-    given: Any
-    """The gradient as it was passed."""
+    position: int
+    """Its index in the flattened tree."""
+    as_passed: Any
+    """Whatever stood here in the gradients, be it None or the float0 of an integer parameter."""
+    grad: Any
+    """The gradient to act on, never narrower than the parameter; None to leave the leaf alone."""
     param: Any
     """The parameter, or None without `params`."""
-    like: Any
-    """Something of the parameter's shape, or None if nothing is known to stand here."""
+    template: Any
+    """The parameter or a buffer of its shape, if either is at hand."""
     trainable: bool | None
     """Whether a floating-point parameter stands here; None if there is no telling."""
 
     @property
-    def grad(self) -> Any:
-        """The gradient to act on, or None to leave the leaf alone."""
-        if not self.trainable or not is_inexact(self.given):
-            return None
-        return self.given if isinstance(self.given, IndexedSlices) else jnp.asarray(self.given)
+    def update_dtype(self) -> np.dtype:
+        """The dtype of an optimizer's update for `grad`."""
+        # The parameter may be float32, and the step far below float16's range.
+        unknown = self.param is None and self.grad.dtype == jnp.float16
+        return np.dtype(np.float32) if unknown else self.grad.dtype
 
     def no_update(self) -> Any:
         """An update that `optax.apply_updates` takes and that changes nothing."""
-        if isinstance(self.given, IndexedSlices):
-            return self.given.with_values(jnp.zeros_like(self.given.values))
         if self.grad is not None:
-            return jnp.zeros_like(self.grad)
-        if self.given is None and isinstance(self.param, int | float):
+            return map_values(jnp.zeros_like, self.grad)
+        passed, param = self.as_passed, self.param
+        if isinstance(passed, IndexedSlices):
+            return map_values(jnp.zeros_like, passed)
+        if passed is None and isinstance(param, int | float):
             # A setting in an Equinox module must stay a Python number.
-            return None if isinstance(self.param, bool) else 0
-        if _is_array(self.param):
-            is_key = jnp.issubdtype(dtype_of(self.param), jax.dtypes.prng_key)
-            return None if is_key else jnp.zeros_like(self.param)
-        if _is_array(self.given):
-            narrowest = bool if dtype_of(self.given) == jax.dtypes.float0 else dtype_of(self.given)
-            return jnp.zeros(np.shape(self.given), narrowest)
-        return None if self.like is None else jnp.zeros_like(self.like, wide_dtype([self.like]))
+            return None if isinstance(param, bool) else 0
+        if _is_array(param):
+            is_key = jnp.issubdtype(dtype_of(param), jax.dtypes.prng_key)
+            return None if is_key else jnp.zeros_like(param)
+        if _is_array(passed):
+            narrowest = bool if dtype_of(passed) == jax.dtypes.float0 else dtype_of(passed)
+            return jnp.zeros(np.shape(passed), narrowest)
+        if self.template is None:
+            return None
+        return jnp.zeros_like(self.template, wide_dtype([self.template]))
+
+
+class Places(NamedTuple):
+    """Where some leaves stand in a tree that holds None everywhere else."""
+
+    treedef: Any
+    positions: list[int]
+
+    def unflatten(self, values: Iterable[Any]) -> Any:
+        """The tree with `values` in these places."""
+        leaves = [None] * self.treedef.num_leaves
+        for position, value in zip(self.positions, values, strict=True):
+            leaves[position] = value
+        return self.treedef.unflatten(leaves)
+
+    def flatten(self, tree: Any) -> list[Any]:
+        """What a tree of this structure holds in these places."""
+        leaves = jax.tree.leaves(tree, trees.is_leaf)
+        return [leaves[position] for position in self.positions]
 
 
 def _is_array(x: Any) -> bool:
     return isinstance(x, int | float | complex) or (hasattr(x, "dtype") and hasattr(x, "shape"))
 
 
-def line_up(updates: Any, params: Any, buffer: Any = None) -> tuple[list[Leaf], Any]:
-    """The leaves of `updates` with their parameters, and the structure to rebuild them in.
+def _is_integer(x: Any) -> bool:
+    return _is_array(x) and bool(jnp.issubdtype(dtype_of(x), jnp.integer))
+
+
+def line_up(updates: Any, params: Any, buffer: Any = None) -> tuple[list[Leaf], Places]:
+    """The leaves of `updates` with their parameters, and the places to put results back in.
 
     `buffer` is a params-shaped tree from the state, with None at each leaf that isn't trained.
-    Gradients are checked against it and against `params`, whichever there are.
+    Gradients are checked against it and against `params`, whichever there are. A place where all
+    of them hold None is left out, so that a group of a few leaves costs only those.
     """
-    known = {
-        name: trees.flatten(tree)
-        for name, tree in [("params", params), ("the optimizer state", buffer)]
-        if tree is not None
-    }
+    if isinstance(params, optax.LookaheadParams):
+        raise TypeError("params is a LookaheadParams; put optax.lookahead outside this part.")
     grads = trees.flatten(updates)
-    for name, reference in known.items():
-        grads = _with_structure(grads, reference, name)
-    absent = [None] * len(grads.paths)
-    param_leaves = known["params"].leaves if params is not None else absent
-    held_leaves = known["the optimizer state"].leaves if buffer is not None else absent
+    param_leaves = held_leaves = [None] * len(grads.paths)
+    if params is not None:
+        reference = trees.flatten(params)
+        grads, param_leaves = _with_structure(grads, reference, "params"), reference.leaves
+        held_leaves = [None] * len(param_leaves)
+    if buffer is not None:
+        reference = trees.flatten(buffer)
+        grads = _with_structure(grads, reference, "the optimizer state")
+        held_leaves = reference.leaves
+        param_leaves = [None] * len(held_leaves) if params is None else param_leaves
+    known = params is not None or buffer is not None
+    if not known and any(map(_is_integer, grads.leaves)):
+        _refuse_jax_sparse(updates)
+
     leaves = []
-    for path, given, param, held in zip(*grads[:2], param_leaves, held_leaves, strict=True):
-        trainable: bool | None
-        if buffer is not None:
-            trainable = held is not None
-        elif params is not None and not (given is None and isinstance(param, float)):
-            trainable = is_inexact(param)
-        else:
-            trainable = None if given is None else is_inexact(given)
-        like = held if held is not None else param if _is_array(param) else None
-        leaf = Leaf(path, given, param, like, trainable)
+    columns = zip(grads.paths, grads.leaves, param_leaves, held_leaves, strict=True)
+    for position, (path, passed, param, held) in enumerate(columns):
+        if known and passed is None and param is None and held is None:
+            continue
+        trainable = held is not None if buffer is not None else _trainable(passed, param, known)
+        template = held if held is not None else param if _is_array(param) else None
+        leaf = Leaf(path, position, passed, None, param, template, trainable)
         if known:
             _check(leaf, params is not None)
-        leaves.append(leaf)
-    return leaves, grads.treedef
+        leaves.append(leaf._replace(grad=_gradient(leaf)))
+    return leaves, Places(grads.treedef, [leaf.position for leaf in leaves])
+
+
+def _trainable(passed: Any, param: Any, has_params: bool) -> bool | None:
+    if has_params:
+        may_be_a_setting = passed is None and isinstance(param, float)
+        return None if may_be_a_setting else is_inexact(param)
+    return None if passed is None or _is_integer(passed) else is_inexact(passed)
+
+
+def _gradient(leaf: Leaf) -> Any:
+    if leaf.trainable is None and _is_integer(leaf.as_passed):
+        return jnp.asarray(leaf.as_passed, float)  # JAX gives an integer parameter float0.
+    if not (leaf.trainable and is_inexact(leaf.as_passed)):
+        return None
+    grad = leaf.as_passed
+    grad = grad if isinstance(grad, IndexedSlices) else jnp.asarray(grad)
+    if not hasattr(leaf.param, "dtype") or dtype_of(leaf.param) == grad.dtype:
+        return grad
+    if is_half(leaf.param) and not is_half(grad):
+        return grad
+    return grad.astype(wide_dtype([grad, leaf.param]))
 
 
 def _with_structure(grads: trees.Flat, reference: trees.Flat, name: str) -> trees.Flat:
     """`grads` with the leaves of `reference`; a None in place of a subtree skips all of it."""
     if grads.paths == reference.paths:
         return grads
+    _refuse_jax_sparse(grads.treedef.unflatten(grads.leaves))
+    trees.require_distinct(reference.paths)
     given = dict(zip(grads.paths, grads.leaves, strict=True))
     skipped = tuple(f"{path}/".lstrip("/") for path, leaf in given.items() if leaf is None)
     for path in reference.paths:
@@ -110,26 +169,36 @@ def _with_structure(grads: trees.Flat, reference: trees.Flat, name: str) -> tree
     return reference._replace(leaves=[given.get(path) for path in reference.paths])
 
 
-def _check(leaf: Leaf, has_params: bool) -> None:
-    given, where = leaf.given, trees.show(leaf.path)
-    if not _is_array(given):
-        if given is not None and leaf.trainable:
-            raise TypeError(f"The gradient at {where} is {given!r}; pass an array, or None.")
-        return
-    if has_params and leaf.param is None and is_inexact(given):
-        raise ValueError(f"There is a gradient at {where} but params has None; pass None in both.")
-    for reference in (leaf.like, leaf.param):
-        if _is_array(reference) and np.shape(given) != np.shape(reference):
-            raise ValueError(
-                f"The gradient at {where} has shape {np.shape(given)} but its parameter has "
-                f"{np.shape(reference)}; pass a gradient of the shape that init saw."
+def _refuse_jax_sparse(updates: Any) -> None:
+    for keys, node in jax.tree.leaves_with_path(updates, lambda x: isinstance(x, JAXSparse)):
+        if isinstance(node, JAXSparse):
+            raise TypeError(
+                f"The gradient at {trees.show(trees.path_of(keys))} is a {type(node).__name__}; "
+                "pass its rows as optx.IndexedSlices(values, indices, shape), or call todense()."
             )
-    if not leaf.trainable or dtype_of(given) == jax.dtypes.float0:
+
+
+def _check(leaf: Leaf, has_params: bool) -> None:
+    passed, where = leaf.as_passed, trees.show(leaf.path)
+    if not _is_array(passed):
+        if passed is not None and leaf.trainable:
+            raise TypeError(f"The gradient at {where} is {passed!r}; pass an array, or None.")
         return
-    mixed = is_inexact(leaf.param) and _is_complex(given) != _is_complex(leaf.param)
-    if mixed or not is_inexact(given):
+    if has_params and leaf.param is None and is_inexact(passed):
+        raise ValueError(f"There is a gradient at {where} but params has None; pass None in both.")
+    for reference in (leaf.template, leaf.param):
+        if _is_array(reference) and np.shape(passed) != np.shape(reference):
+            raise ValueError(
+                f"The gradient at {where} has shape {np.shape(passed)} but its parameter has "
+                f"{np.shape(reference)}; pass a gradient of the shape that init saw, or carry "
+                "the state over to new shapes with optx.migrate."
+            )
+    if not leaf.trainable or dtype_of(passed) == jax.dtypes.float0:
+        return
+    mixed = is_inexact(leaf.param) and _is_complex(passed) != _is_complex(leaf.param)
+    if mixed or not is_inexact(passed):
         raise TypeError(
-            f"The gradient at {where} has dtype {dtype_of(given)}; cast it to its parameter's."
+            f"The gradient at {where} has dtype {dtype_of(passed)}; cast it to its parameter's."
         )
 
 
@@ -147,13 +216,14 @@ def leaf_count(per_leaf: jax.Array) -> int:
     return len(per_leaf) if np.ndim(per_leaf) else 0
 
 
-def positions(leaves: list[Leaf], count: int) -> list[int | None]:
-    """Each leaf's index among the `count` trainable ones that init saw, or None."""
-    for none_is_trainable in (False, True):
-        flags = [none_is_trainable if x.trainable is None else x.trainable for x in leaves]
-        if sum(flags) == count:
-            numbers = iter(range(count))
-            return [next(numbers) if flag else None for flag in flags]
+def trained(leaves: list[Leaf], count: int) -> list[Leaf]:
+    """The `count` leaves that init took for trainable."""
+    surely = [leaf for leaf in leaves if leaf.trainable]
+    if len(surely) == count:
+        return surely
+    possibly = [leaf for leaf in leaves if leaf.trainable is not False]
+    if len(possibly) == count:
+        return possibly
     raise ValueError(
         f"init saw {count} floating-point leaves, which these gradients don't match: "
         f"{[leaf.path for leaf in leaves][:8]}. Pass params to update, with the structure init saw."
@@ -170,10 +240,10 @@ def require_params(leaf: Leaf, what: str) -> Any:
     return leaf.param
 
 
-def map_gradients(fun: Callable[[Any], Any], leaves: list[Leaf]) -> list[Any]:
-    """Apply `fun` to each gradient, keeping its dtype; other leaves pass through."""
+def map_gradients(fun: Callable[[Leaf], Any], leaves: list[Leaf]) -> list[Any]:
+    """`fun(leaf)` in its gradient's dtype; a leaf that has no gradient passes through."""
     return [
-        leaf.given if leaf.grad is None else fun(leaf.grad).astype(leaf.grad.dtype)
+        leaf.as_passed if leaf.grad is None else fun(leaf).astype(leaf.grad.dtype)
         for leaf in leaves
     ]
 
@@ -189,6 +259,14 @@ def scaled(x: Any, factor: Any) -> Any:
     return map_values(lambda values: values.astype(dtype) * jnp.asarray(factor, dtype), x)
 
 
-def zero_unless(flag: jax.Array, x: Any) -> Any:
-    """`x` if `flag`, or else zeros, even where `x` holds NaN. A leaf that isn't float passes."""
-    return map_values(lambda values: jnp.where(flag, values, 0), x) if is_inexact(x) else x
+def scaled_layers(x: jax.Array, factors: Any) -> jax.Array:
+    """`x` with each index of its first axis times its own real factor, in at least float32."""
+    dtype = wide_dtype([x])
+    return x.astype(dtype) * jax.lax.expand_dims(jnp.asarray(factors, dtype), range(1, x.ndim))
+
+
+def zero_unless(flag: jax.Array | None, x: Any) -> Any:
+    """`x`, but zeros if `flag` is false, even where `x` holds NaN. What isn't float passes."""
+    if flag is None or not is_inexact(x):
+        return x
+    return map_values(lambda values: jnp.where(flag, values, 0), x)

@@ -7,75 +7,121 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optx.base.fences import Index
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.rows import IndexedSlices, densified, take_rows
 from optx.base.storage import Stored
-from optx.engine.rule import Slot, Step
+from optx.engine.rule import Slot
 from optx.engine.slots import Slots
+from optx.engine.step import Step
 
 
 class Plan(NamedTuple):
     """What is fixed when a step is traced. It is hashable, so equal leaves are traced once."""
 
     update: Callable[..., jax.Array]
+    scope: str
     slots: tuple[tuple[str, Slot], ...]
     constants: tuple[tuple[str, Any], ...]
     applies_rate: bool
     decay: str
     lazy: bool
+    cautious: bool
+    cautious_decay: bool
+    stacked: bool
 
 
 class Shared(NamedTuple):
-    """The values of this step that all leaves share."""
+    """The values of this step that all leaves of a rule share."""
 
     counts: jax.Array
     rate: Any
     hyperparameters: dict[str, Any]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def step_leaf(
-    plan: Plan,
-    shared: Shared,
-    position: tuple[jax.Array, jax.Array],
-    grad: Any,
-    param: jax.Array | None,
-    stored: dict[str, Stored],
-    weight_decay: Any,
-    keep: jax.Array | None,
-) -> tuple[Any, dict[str, Stored]]:
-    """The leaf's update, in the gradient's dtype, and its new slots."""
-    dtype = wide_dtype([grad, param, *(slot.values for slot in stored.values())])
-    merged = grad.merged() if plan.lazy and isinstance(grad, IndexedSlices) else None
-    rows = None if merged is None else merged.indices
-    g = (densified(widen(grad)) if merged is None else merged.values).astype(dtype)
-    if rows is not None and param is not None:
-        param = take_rows(param, rows)
-    rate, weight_decay, hyperparameters = jax.tree.map(
-        lambda x: jnp.asarray(x, real_dtype(dtype)),
-        (shared.rate, weight_decay, shared.hyperparameters),
-    )
-    step = Step(g, shared.counts, position[0] + position[1], rate, param, rows)
-    stored = dict(stored)
-    slots = Slots(stored, dict(plan.slots), step, dtype, rows, keep)
+class Inputs(NamedTuple):
+    """One leaf's own arrays."""
 
-    # A rule may mix real slots and scalars with complex gradients.
-    with jax.numpy_dtype_promotion("standard"):
-        decay = None if weight_decay is None else weight_decay * step.param
-        if decay is not None and plan.decay == "coupled":
-            g = g + decay
-        update = plan.update(g, slots, step, **dict(plan.constants), **hyperparameters)
-        if getattr(update, "shape", None) != g.shape:
-            raise ValueError(f"The rule returned {update!r}; return an array of shape {g.shape}.")
+    index: Index
+    """Its place in `Shared.counts`."""
+    grad: Any
+    param: jax.Array | None
+    stored: dict[str, Stored]
+    weight_decay: Any
+    keep: jax.Array | None
+
+
+Outputs = tuple[Any, dict[str, Stored]]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@jax.numpy_dtype_promotion("standard")  # A rule may mix real slots with complex gradients.
+def step_elements(plan: Plan, shared: Shared, inputs: Inputs) -> Outputs:
+    """An elementwise rule's update for one leaf, and its new slots."""
+    leaf = OpenLeaf(plan, shared, inputs)
+    return leaf.close(run_rule(plan, shared, leaf.g, leaf.slots, leaf.step))
+
+
+def run_rule(plan: Plan, shared: Shared, g: jax.Array, slots: Slots, step: Step) -> jax.Array:
+    """The rule's direction."""
+    arrays = {k: jnp.asarray(x, real_dtype(g.dtype)) for k, x in shared.hyperparameters.items()}
+    direction = plan.update(g, slots, step, **dict(plan.constants), **arrays)
+    if getattr(direction, "shape", None) != g.shape:
+        raise ValueError(f"The rule returned {direction!r}; return an array of shape {g.shape}.")
+    return direction
+
+
+class OpenLeaf:
+    """A leaf as plain arrays, between the work before its rule and the work after."""
+
+    def __init__(self, plan: Plan, shared: Shared, inputs: Inputs) -> None:
+        grad, param, self._stored = inputs.grad, inputs.param, dict(inputs.stored)
+        dtype = wide_dtype([grad, param, *(slot.values for slot in self._stored.values())])
+        self._plan = plan
+        self._merged = grad.merged() if plan.lazy and isinstance(grad, IndexedSlices) else None
+        if self._merged is None:
+            g, rows = densified(widen(grad)).astype(dtype), None
+        else:
+            g, rows = self._merged.values.astype(dtype), self._merged.indices
+            param = None if param is None else take_rows(param, rows)
+        self.param = param
+        self.rate, self.weight_decay = jax.tree.map(
+            lambda x: jnp.asarray(x, real_dtype(dtype)), (shared.rate, inputs.weight_decay)
+        )
+        position = inputs.index.value
+        self.step = Step(g, shared.counts, position, self.rate, param, self.weight_decay, rows)
+        self.slots = Slots(self._stored, dict(plan.slots), self.step, dtype, rows, inputs.keep)
+        coupled = self.weight_decay is not None and plan.decay == "coupled"
+        self.g = g + self.weight_decay * self.step.param if coupled else g
+
+    def close(self, direction: jax.Array) -> Outputs:
+        """The update for the rule's `direction`, and the new slots."""
+        plan = self._plan
+        update = _cautious(direction, self.g, plan.stacked) if plan.cautious else direction
+        decay = None
+        if self.weight_decay is not None and plan.decay in ("decoupled", "unscaled"):
+            decay = self.weight_decay * self.step.param
+            if plan.cautious_decay:
+                decay = jnp.where(_alignment(direction, self.step.param) >= 0, decay, 0)
         if decay is not None and plan.decay == "decoupled":
-            update = update + (step.rate * decay if plan.applies_rate else decay)
-        if rate is not None:
-            update = -update if plan.applies_rate else -rate * update
+            update = update + (self.step.rate * decay if plan.applies_rate else decay)
+        if self.rate is not None:
+            update = -update if plan.applies_rate else -self.rate * update
         if decay is not None and plan.decay == "unscaled":
             update = update - decay
+        if (merged := self._merged) is not None:
+            listed = jax.lax.expand_dims(merged.indices < merged.shape[0], range(1, update.ndim))
+            update = merged.with_values(jnp.where(listed, update, 0))
+        return update, self._stored
 
-    update = update.astype(grad.dtype)
-    if merged is not None:
-        listed = jax.lax.expand_dims(merged.indices < merged.shape[0], range(1, update.ndim))
-        return merged.with_values(jnp.where(listed, update, 0)), stored
-    return update, stored
+
+def _cautious(direction: jax.Array, g: jax.Array, stacked: bool) -> jax.Array:
+    agrees = _alignment(direction, g) > 0
+    axes = tuple(range(1 if stacked else 0, g.ndim))
+    share = agrees.mean(axes, dtype=real_dtype(g.dtype), keepdims=True)
+    return jnp.where(agrees, direction, 0) / jnp.maximum(share, 1e-3)
+
+
+def _alignment(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The sign of a·b, which the product itself could lose to underflow."""
+    return (jnp.sign(a) * jnp.sign(b).conj()).real

@@ -1,38 +1,49 @@
-"""What a rule is, and what it can see."""
+"""What a rule is."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optx.base import checks, noise
+from optx.base import checks, values
+
+Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """A buffer that a rule keeps for each parameter, element for element.
+    """A buffer that a rule keeps for each parameter.
 
     Args:
-        initial: Its value before the first step.
+        initial: Its value before the first step: a number, or a function of the parameter.
         nonnegative: Whether it holds magnitudes, such as an average of squares. Such a slot is real
             for complex parameters, and 8-bit storage never rounds it down to zero, so declare it
             for anything that the rule divides by.
         dtype: A fixed dtype in place of the optimizer's `state_dtype`. It is rounded to nearest,
             and only after the step.
+        shape: For a slot that isn't shaped like `g`, a function of the sizes of `g` that gives its
+            shape. Such a slot ignores `state_dtype`. Where the function gives None, the slot is
+            absent and reads as None.
+        meaning: A word that tells this slot from other rules' slots of the same name, so that
+            `migrate` doesn't carry one into the other.
 
     Examples:
         >>> import optx
         >>> optx.Slot(0.1, nonnegative=True).initial
         0.1
+        >>> optx.Slot(shape=lambda rows, columns: (rows, rows)).shape(2, 3)
+        (2, 2)
     """
 
-    initial: checks.Scalar = 0.0
+    initial: checks.Scalar | Callable[[jax.Array], jax.Array] = 0.0
     nonnegative: bool = False
     dtype: Any = None
+    shape: Callable[..., tuple[int, ...] | None] | None = None
+    meaning: str | None = None
 
 
 class Rule:
@@ -40,14 +51,26 @@ class Rule:
 
     The engine calls `update(g, slots, step, **hyperparameters)` for each leaf. `g` is the gradient
     in at least float32. The function reads and assigns `slots.<name>` and returns the direction d;
-    an optimizer then steps by `p ← p - lr·d`. It must work element by element, because `g` may be a
-    few rows of a table. Define it at module level, so that JAX compiles it once.
+    an optimizer then steps by `p ← p - lr·d`. Define it at module level, so that JAX compiles it
+    once.
+
+    | `scope` | `g` is | Takes `lazy` | Takes `pack` |
+    |---|---|---|---|
+    | `"element"` | any elements, each on its own | yes | yes |
+    | `"row"` | a matrix of any rows, each on its own | yes | no |
+    | `"matrix"` | one whole matrix | no | no |
+    | `"tensor"` | a whole leaf, or one layer of a `stacked` leaf | no | no |
 
     Args:
         update: The function.
         slots: Each slot's name, with a `Slot` or just its initial value.
+        scope: What the function has to see at once. A rule that doesn't say is elementwise.
+        otherwise: For a matrix rule, the elementwise rule for the leaves that aren't hidden
+            matrices: embeddings, the output head, biases and norms.
         applies_rate: Whether `update` multiplies by `step.rate` itself, as rules do that keep the
             rate inside a momentum buffer.
+        evaluate: `evaluate(param, **slots)` gives the weight for `optx.eval_params`, if that isn't
+            the one that is trained.
         **hyperparameters: Passed on to `update`. A callable is a schedule, and arrives as its
             value at the 0-based step. Anything but an array must be hashable.
 
@@ -66,8 +89,10 @@ class Rule:
         update: Callable[..., jax.Array],
         slots: Mapping[str, Slot | checks.Scalar] | None = None,
         *,
-        scope: str | None = None,
+        scope: Scope | None = None,
+        otherwise: "Rule | None" = None,
         applies_rate: bool = False,
+        evaluate: Callable[..., jax.Array] | None = None,
         **hyperparameters: Any,
     ) -> None:
         try:
@@ -79,8 +104,51 @@ class Rule:
             raise TypeError(f"slots is {slots!r}; map names to initial values, as in {{'mu': 0}}.")
         self.update = update
         self.slots = {name: _as_slot(name, slot) for name, slot in (slots or {}).items()}
+        self.scope = "element" if scope is None else checks.choice("scope", scope, get_args(Scope))
+        self.declares_scope = scope is not None
+        self.otherwise = None if otherwise is None else self._checked_otherwise(otherwise)
         self.applies_rate = checks.flag("applies_rate", applies_rate)
+        self.evaluate = evaluate
         self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
+
+    @property
+    def all_slots(self) -> dict[str, Slot]:
+        """Its slots and those of `otherwise`."""
+        return (self.otherwise.slots if self.otherwise else {}) | self.slots
+
+    def with_slots(self, slots: Mapping[str, Slot]) -> "Rule":
+        """This rule with some of its slots declared anew."""
+        rule = copy.copy(self)
+        rule.slots = {name: slots.get(name, slot) for name, slot in self.slots.items()}
+        rule.otherwise = self.otherwise and self.otherwise.with_slots(slots)
+        return rule
+
+    def _checked_otherwise(self, other: Any) -> "Rule":
+        if self.scope != "matrix" or not isinstance(other, Rule) or other.scope != "element":
+            raise TypeError(
+                f"otherwise is {other!r} in a rule of scope {self.scope!r}; give a rule of scope "
+                "'matrix' an elementwise rule, such as optx.rules.adam()."
+            )
+        for name in self.slots.keys() & other.slots.keys():
+            if (self.slots[name].shape is None) != (other.slots[name].shape is None):
+                raise ValueError(f"Only one of the two slots {name!r} has a shape; rename one.")
+        return other
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _key(self) -> Hashable:
+        slots = {name: vars(slot) for name, slot in self.slots.items()}
+        return values.hashable(vars(self) | {"slots": slots})
+
+    def __repr__(self) -> str:
+        given = {"scope": self.scope} | ({"otherwise": self.otherwise} if self.otherwise else {})
+        options = ", ".join(f"{k}={v!r}" for k, v in (given | self.hyperparameters).items())
+        name = getattr(self.update, "__name__", self.update)
+        return f"optx.Rule({name}, {list(self.slots)}, {options})"
 
 
 def _as_hyperparameter(name: str, value: Any) -> Any:
@@ -95,90 +163,11 @@ def _as_slot(name: str, slot: Slot | checks.Scalar) -> Slot:
     if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
         raise ValueError(f"slots has the name {name!r}; use an identifier with no leading _.")
     slot = slot if isinstance(slot, Slot) else Slot(slot)
-    interval = "[0, inf)" if slot.nonnegative else "(-inf, inf)"
-    return dataclasses.replace(slot, initial=checks.number(f"slot {name}", slot.initial, interval))
-
-
-class Step:
-    """What a rule can know about the current step of the current leaf. The engine makes these.
-
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> harmonic = optx.Rule(lambda g, slots, step: g / step.count)
-        >>> tx = optx.scale_by_rule(harmonic)
-        >>> _, state = tx.update(jnp.ones(1), tx.init(jnp.zeros(1)))
-        >>> print(tx.update(jnp.ones(1), state)[0])
-        [0.5]
-    """
-
-    def __init__(
-        self,
-        like: jax.Array,
-        counts: jax.Array,
-        position: jax.Array,
-        rate: jax.Array | None,
-        param: jax.Array | None,
-        rows: jax.Array | None,
-    ) -> None:
-        self._like, self._counts, self._position = like, counts, position
-        self._rate, self._param, self._rows = rate, param, rows
-
-    @property
-    def count(self) -> jax.Array:
-        """t, as a float: the number of gradients that this leaf has had, this one included."""
-        return self.of_count(lambda t: t)
-
-    def of_count(self, fun: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """`fun(step.count)` for an elementwise `fun`, computed once for all leaves."""
-        return self._own(fun(self._counts.astype(jnp.finfo(self._like.dtype).dtype)))
-
-    def debias(self, average: jax.Array, decay: checks.Scalar) -> jax.Array:
-        """Correct a moving average for its start at zero: `average / (1 - decay**t)`."""
-        return average * self.of_count(lambda t: 1 / (1 - decay**t))
-
-    @property
-    def rate(self) -> jax.Array:
-        """The learning rate; 1 in a `scale_by_*` piece."""
-        return jnp.ones((), jnp.finfo(self._like.dtype).dtype) if self._rate is None else self._rate
-
-    @property
-    def param(self) -> jax.Array:
-        """The parameter, in the dtype of `g`."""
-        return self._given_param().astype(self._like.dtype)
-
-    @property
-    def param_dtype(self) -> np.dtype:
-        """The dtype that the parameter is kept in."""
-        return self._given_param().dtype
-
-    def random_bits(self, seed: Any = 0) -> jax.Array:
-        """Uniform uint32 values shaped like `g`, fresh for each seed, step, leaf and element."""
-        return self._bits(
-            noise.mix(jnp.asarray(seed, jnp.uint32)) + self._counts.astype(jnp.uint32)
+    if not (slot.shape is None or callable(slot.shape)):
+        raise TypeError(
+            f"The shape of slot {name} is {slot.shape!r}; pass a function of the gradient's sizes, "
+            "such as lambda rows, columns: (rows,)."
         )
-
-    def dither(self, seed: int = 0) -> jax.Array:
-        """Like `random_bits`, but each element's values are spread evenly over the steps.
-
-        Rounding a slow average with these leaves an error of about one rounding step, where
-        independent draws would add up to a random walk.
-        """
-        golden = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
-        start = self._bits(jnp.full_like(self._counts, np.uint32(seed), jnp.uint32))
-        return start + self._own(self._counts.astype(jnp.uint32) * golden)
-
-    def _bits(self, keys: jax.Array) -> jax.Array:
-        keys = noise.mix(noise.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32))
-        return noise.random_bits(self._own(keys), self._like.shape, self._rows)
-
-    def _own(self, per_leaf: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(per_leaf, [self._position], [1]).reshape(())
-
-    def _given_param(self) -> jax.Array:
-        if self._param is None:
-            raise MissingParamsError
-        return self._param
-
-
-class MissingParamsError(Exception):
-    """A rule asked for its parameter. The engine adds the leaf's path."""
+    interval = "[0, inf)" if slot.nonnegative else "(-inf, inf)"
+    initial = checks.scheduled(f"slot {name}", slot.initial, interval)
+    return dataclasses.replace(slot, initial=initial)

@@ -1,4 +1,4 @@
-"""Create slots, and let a rule read and write them as plain arrays."""
+"""Let a rule read and write slots as plain arrays, whatever their format."""
 
 import zlib
 from collections.abc import Mapping
@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.base import storage, trees
-from optx.base.numerics import is_inexact, real_dtype, wide_dtype
-from optx.base.placement import filled_like
+from optx.base import storage
+from optx.base.numerics import real_dtype, wide_dtype
+from optx.base.placement import sharded_like
 from optx.base.rows import put_rows, take_rows
 from optx.base.storage import Stored
-from optx.engine.rule import Slot, Step
+from optx.engine.rule import Slot
+from optx.engine.step import Step
 
 
 def checked_dtype(name: str, value: Any, choices: tuple[str, ...]) -> np.dtype | None:
@@ -31,26 +32,8 @@ def checked_dtype(name: str, value: Any, choices: tuple[str, ...]) -> np.dtype |
     )
 
 
-def new_slot(slot: Slot, path: str, param: Any, state_dtype: Any, lazy: bool) -> Stored:
-    """One leaf's slot before the first step, sharded as the parameter is."""
-    natural = _dtype_for(slot, wide_dtype([param]))
-    asked = next((dtype for dtype in (slot.dtype, state_dtype) if dtype is not None), natural)
-    if natural.kind == "c" and np.dtype(asked).kind != "c":
-        raise ValueError(
-            f"The parameter at {trees.show(path)} is complex, and a slot of {np.dtype(asked)} "
-            "would lose its imaginary part; leave the state's dtype at None."
-        )
-    by_row = lazy and slot.dtype is None
-    like = storage.layout(np.shape(param), asked, signed=not slot.nonnegative, by_row=by_row)
-    if is_inexact(like.values):
-        return Stored(filled_like(param, slot.initial, like.values.dtype))
-    # The barrier keeps XLA from folding a table-sized constant while it compiles.
-    initial = jax.lax.optimization_barrier(jnp.asarray(slot.initial, jnp.float32))
-    full = filled_like(param, 0, jnp.float32) + initial
-    return storage.format_of(like).encode(full, like, lambda: jnp.uint32(2**31))
-
-
-def _dtype_for(slot: Slot, dtype: np.dtype) -> np.dtype:
+def dtype_for(slot: Slot, dtype: np.dtype) -> np.dtype:
+    """The dtype in which a rule that computes in `dtype` reads `slot`."""
     return real_dtype(dtype) if slot.nonnegative else dtype
 
 
@@ -75,28 +58,34 @@ class Slots:
         declared: Mapping[str, Slot],
         step: Step,
         dtype: np.dtype,
-        rows: jax.Array | None,
-        keep: jax.Array | None,
+        rows: jax.Array | None = None,
+        keep: jax.Array | None = None,
     ) -> None:
         """Assignments replace entries of `stored`: only its `rows` if given, and only if `keep`."""
         vars(self).update(_stored=stored, _declared=declared, _step=step, _dtype=dtype)
         vars(self).update(_rows=rows, _keep=keep, _unrounded={})
 
-    def __getattr__(self, name: str) -> jax.Array:
+    def __getattr__(self, name: str) -> Any:
         if name in self._unrounded:
             return self._unrounded[name]
-        part, slot = self._part(name), self._declared[name]
-        return storage.format_of(part).decode(part, _dtype_for(slot, self._dtype))
+        if (part := self._part(name)) is None:
+            return None
+        return storage.format_of(part).decode(part, dtype_for(self._declared[name], self._dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = self._part(name)
+        if (old := self._part(name)) is None:
+            if value is not None:
+                raise ValueError(f"The rule set slots.{name} where its Slot's shape gives None.")
+            return
         if np.shape(value) not in ((), old.values.shape):
             raise ValueError(
-                f"The rule set slots.{name} to shape {np.shape(value)}; a slot has the gradient's "
-                f"shape, {old.values.shape}."
+                f"The rule set slots.{name} to shape {np.shape(value)}, but it has the shape "
+                f"{old.values.shape}; give its Slot a shape if that isn't the gradient's."
             )
         if np.shape(value) != old.values.shape:
             value = jnp.zeros_like(old.values, wide_dtype([value])) + value
+        if self._declared[name].shape is not None:
+            value = sharded_like(jnp.asarray(value), old.values)
         fixed_dtype = self._declared[name].dtype is not None
         if fixed_dtype:  # As with Optax's mu_dtype, this step goes on with the exact value.
             self._unrounded[name] = value
@@ -104,15 +93,17 @@ class Slots:
         new = form.encode(value, old, lambda: self._step.dither(zlib.crc32(name.encode())))
         if (keep := self._keep) is not None:
             new = jax.tree.map(lambda new, old: jnp.where(keep, new, old), new, old)
-        if (rows := self._rows) is not None:
+        if (rows := self._rows) is not None and old.values.ndim:
             new = jax.tree.map(lambda table, x: put_rows(table, rows, x), self._stored[name], new)
         self._stored[name] = new
 
-    def _part(self, name: str) -> Stored:
+    def _part(self, name: str) -> Stored | None:
         if name not in self._declared:
             raise AttributeError(
                 f"The rule uses slots.{name} but declares only {list(self._declared)}; "
                 "add it to the Rule's slots."
             )
-        stored, rows = self._stored[name], self._rows
-        return stored if rows is None else jax.tree.map(lambda x: take_rows(x, rows), stored)
+        stored, rows = self._stored.get(name), self._rows
+        if stored is None or rows is None or not stored.values.ndim:  # All rows share a scalar.
+            return stored
+        return jax.tree.map(lambda x: take_rows(x, rows), stored)

@@ -1,12 +1,37 @@
-"""The engine's state."""
+"""The engine's state, and finding each leaf's slots in it."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+
+from optx.base import storage, trees
+from optx.base.numerics import wide_dtype
+from optx.base.storage import Stored
+from optx.base.traits import declare, redeclared, traits_of
 
 
+def _metrics(state: Any) -> dict[str, jax.Array]:
+    rate = {} if state.last_rate is None else {"learning_rate": state.last_rate}
+    return {"step": state.count, **rate}
+
+
+def _restore_leaves(new: Any, old: Any, keep: Mapping[str, jax.Array]) -> Any:
+    table, before, counts = SlotTable(new), SlotTable(old), new.leaf_counts
+    for place, (position, path) in enumerate(table.trained()):
+        if path in keep:
+            select = functools.partial(jnp.where, keep[path])
+            both = table.read(position, path), before.read(position, path)
+            table.write(position, path, jax.tree.map(select, *both))
+            counts = counts.at[place].set(select(counts[place], old.leaf_counts[place]))
+    return table.state()._replace(leaf_counts=counts)
+
+
+@declare(gated=True, buffers=("slots", "scales"), metrics=_metrics, restore_leaves=_restore_leaves)
 class RuleState(NamedTuple):
-    """The state of every optimizer and `scale_by_*` piece. Its layout is checkpoint format 1."""
+    """The state of every optimizer and `scale_by_*` piece."""
 
     count: jax.Array  # type: ignore[assignment]
     """Steps taken; schedules read this."""
@@ -18,17 +43,85 @@ class RuleState(NamedTuple):
     last_rate: jax.Array | None
     """None in a piece. Not `learning_rate`, which `optax.tree.get` would take for a setting."""
     slots: dict[str, Any]
-    """A params-shaped tree for each slot."""
+    """For each slot a params-shaped tree or, if it has a shape of its own, a dict by path."""
     scales: dict[str, dict[str, jax.Array]]
-    """Block scales of 8-bit slots, by slot and then by the leaf's index in `leaf_counts`."""
+    """What a storage format keeps beside a slot's values, by `<slot>_<name>` and then by path."""
 
 
-class LazyRuleState(RuleState):
-    """The same layout, marked so that a wrapper knows that sparse rows must stay sparse."""
-
-    __slots__ = ()
+LazyRuleState = redeclared(RuleState, lazy=True)  # Pickled states of format 1 name this.
 
 
-def is_rule_state(node: Any) -> bool:
-    """Whether `node` is the engine's state."""
-    return isinstance(node, RuleState)
+class SlotTable:
+    """The slots of a state, to be read and replaced leaf by leaf."""
+
+    def __init__(self, state: RuleState) -> None:
+        self._state = state
+        by_path = {slot.name for slot in traits_of(state).slots if not slot.mirrors}
+        self._mirrors = {k: trees.flatten(v) for k, v in state.slots.items() if k not in by_path}
+        self._by_path = {name: dict(state.slots[name]) for name in by_path}
+        self._scales = {name: dict(arrays) for name, arrays in state.scales.items()}
+
+    def trained(self) -> list[tuple[int, str]]:
+        """The position and path of each leaf that has a params-shaped slot."""
+        held = {
+            (position, flat.paths[position])
+            for flat in self._mirrors.values()
+            for position, leaf in enumerate(flat.leaves)
+            if leaf is not None
+        }
+        return sorted(held)
+
+    def read(self, position: int, path: str) -> dict[str, Stored]:
+        """The slots that the leaf has."""
+        key = trees.key(path)
+        values = {name: flat.leaves[position] for name, flat in self._mirrors.items()}
+        values |= {name: arrays.get(key) for name, arrays in self._by_path.items()}
+        stored = {name: Stored(x, {}) for name, x in values.items() if x is not None}
+        for joined, arrays in self._scales.items():
+            slot, _, name = joined.rpartition("_")
+            if key in arrays and slot in stored:
+                stored[slot].scales[name] = arrays[key]
+        return stored
+
+    def write(self, position: int, path: str, stored: Mapping[str, Stored]) -> None:
+        """Replace some of the leaf's slots."""
+        key = trees.key(path)
+        for slot, (values, scales) in stored.items():
+            if slot in self._by_path:
+                self._by_path[slot][key] = values
+            else:
+                self._mirrors[slot].leaves[position] = values
+            for name, array in scales.items():
+                self._scales.setdefault(f"{slot}_{name}", {})[key] = array
+
+    def state(self) -> RuleState:
+        """The state with the slots as they are now."""
+        mirrors = {k: flat.treedef.unflatten(flat.leaves) for k, flat in self._mirrors.items()}
+        slots = {name: (mirrors | self._by_path)[name] for name in self._state.slots}
+        return self._state._replace(slots=slots, scales=self._scales)
+
+
+class Evaluate(NamedTuple):
+    """The trait `evaluate`, for a rule with this function of a parameter and its slots."""
+
+    function: Callable[..., jax.Array]
+
+    def __call__(self, state: RuleState, params: Any) -> Any:
+        paths, leaves, treedef = trees.flatten(params)
+        positions = {path: position for position, path in enumerate(paths)}
+        table = SlotTable(state)
+        for own_position, path in table.trained():
+            if path not in positions:
+                raise ValueError(
+                    f"params has no leaf at {trees.show(path)}; pass the tree that was trained. "
+                    f"Nearest paths: {trees.nearest(path, paths)}."
+                )
+            param = jnp.asarray(leaves[positions[path]])
+            dtype = wide_dtype([param])
+            slots = {
+                name: storage.format_of(stored).decode(stored, dtype)
+                for name, stored in table.read(own_position, path).items()
+            }
+            weight = self.function(param.astype(dtype), **slots)
+            leaves[positions[path]] = weight.astype(param.dtype)
+        return treedef.unflatten(leaves)

@@ -1,39 +1,35 @@
-"""Turn a rule into a transformation: walk the tree, count steps and skip missing gradients."""
+"""Make an optimizer or a piece from a rule."""
 
-import dataclasses
-import functools
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
+from typing import Literal, TypeAlias, get_args
 
 from optx.base import checks, trees
-from optx.base.fences import fenced_indices
-from optx.base.numerics import is_inexact, real_dtype, wide_dtype
-from optx.base.placement import replicated, zero_count
-from optx.base.storage import Stored
-from optx.engine.decay import check_mask, decayed_leaves, value_at
-from optx.engine.gates import Flags, all_of, gateable
-from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, positions, require_params
-from optx.engine.leaf import Plan, Shared, step_leaf
-from optx.engine.rule import MissingParamsError, Rule
-from optx.engine.slots import checked_dtype, new_slot
-from optx.engine.state import LazyRuleState, RuleState
+from optx.base.matrices import Overrides, checked_overrides
+from optx.base.values import Transformation, transformation
+from optx.engine.decay import check_mask
+from optx.engine.rule import Rule
+from optx.engine.slots import checked_dtype
+from optx.engine.state import RuleState
+from optx.engine.walk import Engine
+
+Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled", "rule"]
 
 
+@transformation
 def optimizer(
     rule: Rule,
     learning_rate: checks.ScalarOrSchedule | None,
     *,
     weight_decay: checks.ScalarOrSchedule | None = None,
     mask: trees.Mask | None = None,
-    decay: str = "coupled",
+    decay: Decay = "coupled",
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: checks.StateDtype = None,
     shared_count: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+    stacked: trees.Patterns | None = None,
+    matrices: Overrides | None = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+) -> Transformation[RuleState]:
     """Make a complete optimizer from a rule.
 
     With d(g) the rule's direction, the update is
@@ -41,6 +37,9 @@ def optimizer(
         -lr · d(g + wd·p)     if decay is "coupled" (an L2 penalty)
         -lr · (d(g) + wd·p)   if decay is "decoupled" (as in AdamW)
         -lr · d(g) - wd·p     if decay is "unscaled"
+        -lr · d(g)            if decay is "rule": the rule applies `step.weight_decay` itself
+
+    `update(..., rate_scale=x)` multiplies lr by x for that step.
 
     Args:
         rule: The algorithm.
@@ -54,6 +53,12 @@ def optimizer(
         state_dtype: How slots are stored: None (at least float32), `"bfloat16"` or `"int8"`.
         shared_count: Whether a leaf's step count advances even when its gradient is None, as in
             TensorFlow and Keras.
+        stacked: Patterns for the leaves whose first axis counts layers, so that what looks at a
+            whole tensor or matrix sees one layer at a time.
+        matrices: For a matrix rule, patterns to how their leaves are read; see `muon`.
+        cautious: Keep d only where d·g > 0, and divide it by the share of the leaf that is kept
+            (Liang et al., "Cautious Optimizers", 2024).
+        cautious_decay: Decay only where d·p ≥ 0 (Chen et al., "Cautious Weight Decay", 2025).
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -70,25 +75,61 @@ def optimizer(
     if weight_decay is not None:
         weight_decay = checks.scheduled("weight_decay", weight_decay)
     check_mask(mask, weight_decay, *rule.hyperparameters.values())
-    engine = _Engine(
+    checked_overrides(matrices)
+    engine = Engine(
         rule,
         learning_rate,
         None if checks.is_zero(weight_decay) else weight_decay,
         mask,
-        checks.choice("decay", decay, ("coupled", "decoupled", "unscaled")),
+        checks.choice("decay", decay, get_args(Decay)),
         checks.flag("lazy", lazy),
         checked_dtype("state_dtype", state_dtype, ("float32", "float64", "bfloat16", "int8")),
         checks.flag("shared_count", shared_count),
+        None if stacked is None else trees.as_patterns("stacked", stacked) or None,
+        matrices,
+        checks.flag("cautious", cautious),
+        checks.flag("cautious_decay", cautious_decay),
     )
-    return optax.GradientTransformationExtraArgs(engine.init, gateable(engine.step))
+    _check_scope(engine)
+    if cautious_decay and (weight_decay is None or decay not in ("decoupled", "unscaled")):
+        raise ValueError(
+            f"cautious_decay is True, but weight_decay is {weight_decay} and decay is {decay!r}; "
+            "it needs a decay that is 'decoupled' or 'unscaled'."
+        )
+    return Transformation(engine.init, engine.update)
 
 
+def _check_scope(engine: Engine) -> None:
+    """Refuse the options that the rule's scope would make wrong, or would leave with no effect."""
+    scope = engine.rule.scope
+    sees_tensors = scope in ("matrix", "tensor")
+    if engine.lazy and (engine.cautious or (sees_tensors and not engine.rule.otherwise)):
+        reader = "cautious=True" if engine.cautious else f"a rule of scope {scope!r}"
+        raise ValueError(
+            f"lazy is True, but {reader} looks at more than a sparse gradient's rows; leave lazy "
+            "out, or give the tables another optimizer with optx.groups."
+        )
+    if engine.stacked and not (sees_tensors or engine.cautious):
+        raise ValueError(
+            f"stacked is {engine.stacked}, but a rule of scope {scope!r} treats stacked layers as "
+            "it would separate ones; leave stacked out."
+        )
+    if engine.matrices and scope != "matrix":
+        raise ValueError(f"matrices is given, but the rule's scope is {scope!r}; leave it out.")
+
+
+@transformation
 def scale_by_rule(
-    rule: Rule, *, lazy: bool = False, state_dtype: Any = None
-) -> optax.GradientTransformationExtraArgs:
+    rule: Rule,
+    *,
+    lazy: bool = False,
+    state_dtype: checks.StateDtype = None,
+    stacked: trees.Patterns | None = None,
+    matrices: Overrides | None = None,
+) -> Transformation[RuleState]:
     """Make a piece from a rule: g ↦ d(g), with no rate and no change of sign.
 
-    A None gradient stays None, so that later pieces skip the leaf too. `lazy` and `state_dtype`
+    A None gradient stays None, so that later pieces skip the leaf too. The other arguments
     are as in `optimizer`.
 
     Examples:
@@ -97,124 +138,6 @@ def scale_by_rule(
         >>> print(tx.update(jnp.array([3.0, -3.0]), tx.init(jnp.zeros(2)))[0])
         [ 1. -1.]
     """
-    return optimizer(rule, None, lazy=lazy, state_dtype=state_dtype)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Engine:
-    rule: Rule
-    learning_rate: checks.ScalarOrSchedule | None
-    weight_decay: checks.ScalarOrSchedule | None
-    mask: Any
-    decay: str
-    lazy: bool
-    state_dtype: np.dtype | None
-    shared_count: bool
-
-    def init(self, params: Any) -> RuleState:
-        paths, leaves, treedef = trees.flatten(params)
-        trees.selected(self.mask, params)  # Refuse a bad mask now, not at the first step.
-        trained = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
-        slots, scales = {}, {}
-        for name, slot in self.rule.slots.items():
-            made = {
-                i: new_slot(slot, paths[i], leaves[i], self.state_dtype, self.lazy) for i in trained
-            }
-            values = [made[i].values if i in made else None for i in range(len(leaves))]
-            slots[name] = treedef.unflatten(values)
-            blocks = {str(n): x.scales for n, x in enumerate(made.values()) if x.scales is not None}
-            if blocks:
-                scales[name] = blocks
-        count, rate = zero_count(params), None
-        if self.learning_rate is not None:
-            rate = jnp.array(value_at(self.learning_rate, count), real_dtype(wide_dtype(leaves)))
-        state_type = LazyRuleState if self.lazy else RuleState
-        leaf_counts = zero_count(params, per_leaf_shape(len(trained)))
-        return state_type(count, leaf_counts, replicated(rate, params), slots, scales)
-
-    def step(
-        self, updates: Any, state: RuleState, params: Any, flags: Flags, extra: Any
-    ) -> tuple[Any, RuleState]:
-        if not isinstance(state, RuleState) or state.slots.keys() != self.rule.slots.keys():
-            raise TypeError(
-                f"state is not this transformation's, which has the slots {list(self.rule.slots)}; "
-                "call update(gradients, state, params) with the state that its init returned."
-            )
-        leaves, treedef = line_up(updates, params, next(iter(state.slots.values()), None))
-        trained = leaf_count(state.leaf_counts)
-        places = positions(leaves, trained)
-        decays = decayed_leaves(self.mask, params, len(leaves))
-        weight_decay = value_at(self.weight_decay, state.count)
-        plan, shared = self._plan(state)
-        indices = fenced_indices(list(range(trained)), state.count)
-
-        slots = {name: trees.flatten(tree) for name, tree in state.slots.items()}
-        scales = {name: dict(blocks) for name, blocks in state.scales.items()}
-        advanced: list[Any] = [self.shared_count] * trained
-        results = []
-        for i, (leaf, place) in enumerate(zip(leaves, places, strict=True)):
-            if place is None or leaf.grad is None:
-                results.append(self._skipped(leaf, place))
-                continue
-            keep_leaf = flags.keep_leaf.get(leaf.path)
-            advanced[place] = advanced[place] or keep_leaf is None or keep_leaf
-            stored = {
-                name: Stored(flat.leaves[i], scales.get(name, {}).get(str(place)))
-                for name, flat in slots.items()
-            }
-            try:
-                update, stored = step_leaf(
-                    plan,
-                    shared,
-                    indices[place],
-                    leaf.grad,
-                    leaf.param,
-                    stored,
-                    weight_decay if decays[i] else None,
-                    all_of([flags.keep, keep_leaf]),
-                )
-            except MissingParamsError:
-                update = None
-            if update is None:
-                require_params(leaf, "This rule" if weight_decay is None else "Weight decay")
-            results.append(update)
-            for name, (values, blocks) in stored.items():
-                slots[name].leaves[i] = values
-                if blocks is not None:
-                    scales[name][str(place)] = blocks
-
-        known = all(isinstance(flag, bool) for flag in advanced)
-        moved = np.array(advanced or False, bool) if known else jnp.array(advanced)
-        rate = state.last_rate
-        counters = (
-            optax.safe_increment(state.count),
-            jnp.where(moved, shared.counts, state.leaf_counts),
-            None if rate is None else jnp.array(shared.rate, rate.dtype),
-        )
-        if (keep := flags.keep) is not None:
-            counters = jax.tree.map(functools.partial(jnp.where, keep), counters, state[:3])
-        slot_trees = {name: flat.treedef.unflatten(flat.leaves) for name, flat in slots.items()}
-        return treedef.unflatten(results), type(state)(*counters, slot_trees, scales)
-
-    def _plan(self, state: RuleState) -> tuple[Plan, Shared]:
-        """Split this step's settings into those known while tracing and those that are arrays."""
-        values = {k: value_at(v, state.count) for k, v in self.rule.hyperparameters.items()}
-        arrays = {name: value for name, value in values.items() if isinstance(value, jax.Array)}
-        plan = Plan(
-            self.rule.update,
-            # An initial value may be a tracer, which can't be hashed.
-            tuple((k, dataclasses.replace(v, initial=0.0)) for k, v in self.rule.slots.items()),
-            tuple((name, value) for name, value in values.items() if name not in arrays),
-            self.rule.applies_rate,
-            self.decay,
-            self.lazy,
-        )
-        rate = value_at(self.learning_rate, state.count)
-        return plan, Shared(optax.safe_increment(state.leaf_counts), rate, arrays)
-
-    def _skipped(self, leaf: Any, place: int | None) -> Any:
-        if self.learning_rate is None:
-            return leaf.given
-        update = leaf.no_update()
-        # With neither params nor slots the shape is unknown, and a scalar adds to any.
-        return jnp.asarray(0.0) if update is None and place is not None else update
+    return optimizer(
+        rule, None, lazy=lazy, state_dtype=state_dtype, stacked=stacked, matrices=matrices
+    )

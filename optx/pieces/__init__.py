@@ -9,7 +9,7 @@ from optx.optimizers.summed_squares import scale_by_adagrad
 from optx.pieces.chaining import chain
 from optx.pieces.clipping import clip, clip_by_global_norm, clip_by_norm
 from optx.pieces.penalties import add_decayed_weights, add_l1_decay
-from optx.pieces.scaling import scale, scale_by_learning_rate
+from optx.pieces.scaling import scale, scale_by_learning_rate, scale_by_path
 from optx.pieces.statistics import standardize
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "scale_by_amsgrad",
     "scale_by_learning_rate",
     "scale_by_momentum",
+    "scale_by_path",
     "scale_by_powersign",
     "scale_by_rmsprop",
     "standardize",

@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx.base import checks
+from optx.base import checks, trees
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated
-from optx.base.reductions import entries, norm
+from optx.base.reductions import entries, layer_norms, norm
 from optx.base.rows import densified, merged
+from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
-from optx.engine.gates import Flags, gateable, zero_unless_kept
-from optx.engine.gradients import line_up, map_gradients, map_values, scaled
-from optx.pieces.stateless import leafwise
+from optx.engine.gates import Gate
+from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, scaled, scaled_layers
+from optx.pieces.stateless import NoState, by_tensor, is_empty, leafwise
 
 
 @transformation
-def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transformation:
+def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transformation[NoState]:
     """g ↦ min(max(g, min_delta), max_delta), where `min_delta` defaults to `-max_delta`.
 
     A range without zero changes every row, so it makes a sparse gradient dense.
@@ -45,8 +46,16 @@ def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transfo
 
 
 @transformation
-def clip_by_norm(max_norm: checks.Scalar, *, axis_name: Hashable | None = None) -> Transformation:
+def clip_by_norm(
+    max_norm: checks.Scalar,
+    *,
+    axis_name: Hashable | None = None,
+    stacked: trees.Patterns | None = None,
+) -> Transformation[NoState]:
     """g ↦ g·min(1, max_norm/‖g‖) for each tensor, with `axis_name` as in `clip_by_global_norm`.
+
+    The leaves that the patterns `stacked` match are clipped one layer, or index of the first axis,
+    at a time.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -55,9 +64,24 @@ def clip_by_norm(max_norm: checks.Scalar, *, axis_name: Hashable | None = None) 
         [1.5 2. ] [0.5]
     """
     limit = checks.number("max_norm", max_norm, "[0, inf]")
-    return leafwise(lambda g: scaled(merged(g), _shrink(norm([entries(g)], axis_name), limit)))
+    stacked = None if stacked is None else trees.as_patterns("stacked", stacked)
+
+    def fit(tree: Any) -> Callable[[Leaf], Any]:
+        layered = trees.stacked_leaves(stacked, tree)
+
+        def clipped(leaf: Leaf) -> Any:
+            g = merged(leaf.grad)
+            if not layered[leaf.position]:
+                return scaled(g, _shrink(norm([entries(leaf.grad)], axis_name), limit))
+            factors = _shrink(layer_norms(entries(leaf.grad), axis_name), limit)
+            return map_values(lambda values: scaled_layers(values, factors), g)
+
+        return clipped
+
+    return by_tensor(fit)
 
 
+@declare(gated=True, metrics=lambda state: {"grad_norm": state.grad_norm})
 class ClipState(NamedTuple):
     """The last gradient's norm before clipping."""
 
@@ -67,7 +91,7 @@ class ClipState(NamedTuple):
 @transformation
 def clip_by_global_norm(
     max_norm: checks.Scalar, axis_name: Hashable | None = None, *, eps: checks.Scalar = 0.0
-) -> Transformation:
+) -> Transformation[ClipState]:
     """g ↦ g·min(1, max_norm/(‖g‖ + eps)), with the norm taken over all leaves.
 
     From Pascanu et al., "On the difficulty of training recurrent neural networks" (2013).
@@ -92,7 +116,7 @@ def clip_by_global_norm(
 
 def clip_by_measure(
     measure: Callable[[list[jax.Array]], jax.Array], max_norm: checks.Scalar, eps: checks.Scalar
-) -> Transformation:
+) -> Transformation[ClipState]:
     """`clip_by_global_norm` with any joint norm of the leaves."""
     limit = checks.number("max_norm", max_norm, "[0, inf]")
     eps = checks.number("eps", eps)
@@ -101,16 +125,17 @@ def clip_by_measure(
         dtype = real_dtype(wide_dtype(jax.tree.leaves(params)))
         return ClipState(replicated(jnp.zeros((), dtype), params))
 
-    @gateable
     def update(
-        updates: Any, state: ClipState, params: Any, flags: Flags, extra: Any
+        updates: Any, state: ClipState, params: Any = None, **extra: Any
     ) -> tuple[Any, ClipState]:
         # A stock piece in front may have made something of a missing gradient's zeros.
-        leaves, treedef = line_up(zero_unless_kept(flags.keep_leaf, updates), params)
+        leaves, places = line_up(Gate.of(extra).without_missing(updates), params)
         size = measure([entries(leaf.grad) for leaf in leaves if leaf.grad is not None])
         factor = _shrink(size + jnp.asarray(eps, size.dtype), limit)
-        clipped = map_gradients(lambda g: scaled(merged(g), factor), leaves)
-        return treedef.unflatten(clipped), ClipState(size.astype(state.grad_norm.dtype))
+        clipped = map_gradients(lambda leaf: scaled(merged(leaf.grad), factor), leaves)
+        if not is_empty(state):
+            state = ClipState(size.astype(state.grad_norm.dtype))
+        return places.unflatten(clipped), state
 
     return Transformation(init, update)
 

@@ -11,10 +11,22 @@ from optx.base import checks, trees
 from optx.base.numerics import wide_dtype, widen
 from optx.base.placement import zero_count
 from optx.base.rows import IndexedSlices, densified, take_rows
+from optx.base.traits import declare, redeclared
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask, decayed_leaves, value_at
-from optx.engine.gates import Flags, gateable
+from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_values, require_params, scaled
+from optx.pieces.stateless import is_empty
+
+
+@declare(gated=True, metrics=lambda state: {"step": state.count})
+class PenaltyState(NamedTuple):
+    """Steps taken."""
+
+    count: jax.Array  # type: ignore[assignment]
+
+
+LazyPenaltyState = redeclared(PenaltyState, lazy=True)  # Pickled states of format 1 name this.
 
 
 @transformation
@@ -23,7 +35,7 @@ def add_decayed_weights(
     mask: trees.Mask | None = None,
     *,
     lazy: bool = False,
-) -> Transformation:
+) -> Transformation[PenaltyState]:
     """g ↦ g + weight_decay·p.
 
     Before a `scale_by_*` piece this is an L2 penalty. After one it is the decoupled decay of
@@ -52,7 +64,7 @@ def add_l1_decay(
     mask: trees.Mask | None = None,
     *,
     lazy: bool = False,
-) -> Transformation:
+) -> Transformation[PenaltyState]:
     """g ↦ g + weight_decay·sign(p), with sign(0) = 0 and the arguments of `add_decayed_weights`.
 
     Examples:
@@ -64,21 +76,9 @@ def add_l1_decay(
     return _add_penalty(jnp.sign, weight_decay, mask, lazy)
 
 
-class PenaltyState(NamedTuple):
-    """Steps taken."""
-
-    count: jax.Array  # type: ignore[assignment]
-
-
-class LazyPenaltyState(PenaltyState):
-    """The same layout, marked as `LazyRuleState` is."""
-
-    __slots__ = ()
-
-
 def _add_penalty(
     slope: Callable[[jax.Array], jax.Array], weight_decay: Any, mask: Any, lazy: bool
-) -> Transformation:
+) -> Transformation[PenaltyState]:
     weight_decay = checks.scheduled("weight_decay", weight_decay)
     check_mask(mask, weight_decay)
     lazy = checks.flag("lazy", lazy)
@@ -96,20 +96,28 @@ def _add_penalty(
 
     def init(params: Any) -> PenaltyState:
         trees.selected(mask, params)  # Refuse a bad mask now, not at the first step.
-        return (LazyPenaltyState if lazy else PenaltyState)(zero_count(params))
+        kind = redeclared(PenaltyState, lazy=lazy, scope="element" if mask is None else "tensor")
+        return kind(zero_count(params))
 
-    @gateable
     def update(
-        updates: Any, state: PenaltyState, params: Any, flags: Flags, extra: Any
+        updates: Any, state: PenaltyState, params: Any = None, **extra: Any
     ) -> tuple[Any, PenaltyState]:
-        leaves, treedef = line_up(updates, params)
-        strength = value_at(weight_decay, state.count)
+        leaves, places = line_up(updates, params)
+        strength = weight_decay
+        if not is_empty(state):
+            strength = value_at(weight_decay, state.count)
+            state = state._replace(count=optax.safe_increment(state.count))
+        elif callable(weight_decay):
+            raise TypeError(
+                "state is empty, but a scheduled decay needs the one from init(params)."
+            )
+        decays = decayed_leaves(mask, params, places.treedef.num_leaves)
         results = [
             penalized(leaf, strength)
-            if decays and leaf.grad is not None and not checks.is_zero(strength)
-            else leaf.given
-            for leaf, decays in zip(leaves, decayed_leaves(mask, params, len(leaves)), strict=True)
+            if decays[leaf.position] and leaf.grad is not None and not checks.is_zero(strength)
+            else leaf.as_passed
+            for leaf in leaves
         ]
-        return treedef.unflatten(results), state._replace(count=optax.safe_increment(state.count))
+        return Gate.of(extra).without_missing(places.unflatten(results)), state
 
     return Transformation(init, update)

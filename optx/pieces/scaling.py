@@ -1,25 +1,29 @@
-"""Multiply by a constant or by the learning rate."""
+"""Multiply by a constant, by a factor for each path, or by the learning rate."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optx.base import checks
+from optx.base import checks, trees
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated, zero_count
-from optx.base.rows import densified
+from optx.base.rows import IndexedSlices, densified, take_rows
+from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
+from optx.engine import extras
 from optx.engine.decay import value_at
-from optx.engine.gradients import line_up, scaled
-from optx.pieces.stateless import leafwise
+from optx.engine.gradients import Leaf, line_up, map_gradients, scaled, scaled_layers
+from optx.pieces.stateless import NoState, by_tensor, leafwise
 
 
 @transformation
 def scale(
     step_size: checks.Scalar, bias: checks.Scalar = 0.0, bias_after_scale: bool = True
-) -> Transformation:
+) -> Transformation[NoState]:
     """g ↦ step_size·g + bias, or step_size·(g + bias) without `bias_after_scale`.
 
     A bias reaches every row, so it makes a sparse gradient dense.
@@ -44,6 +48,59 @@ def scale(
     return leafwise(affine)
 
 
+@transformation
+def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
+    """g ↦ factor·g, with the factor of the first pattern that matches the leaf's path.
+
+    After an optimizer this gives layers their own rates. A key is a pattern or a tuple of them. A
+    vector of factors gives one to each layer of a stacked leaf. Other leaves pass unchanged.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> grads = {"embed": jnp.ones(1), "head": jnp.ones(1), "layers": jnp.ones(2)}
+        >>> tx = optx.scale_by_path({"embed": 0.125, "layers": [0.25, 0.5]})
+        >>> print(*tx.update(grads, tx.init(grads))[0].values())
+        [0.125] [1.] [0.25 0.5 ]
+    """
+    if not isinstance(factors, Mapping):
+        raise TypeError(f"factors is {factors!r}; pass {{pattern: number or vector}}.")
+    keys = [trees.as_patterns("A key of factors", key) for key in factors]
+    values = [_factor(f"factors[{key!r}]", value) for key, value in factors.items()]
+
+    def fit(tree: Any) -> Callable[[Leaf], Any]:
+        paths, leaves, _ = trees.flatten(tree)
+        owners = trees.first_match("factors", keys, paths)
+        trees.warn_of_shadowed("The pattern", [",".join(key) for key in keys], owners)
+        chosen = [None if owner is None else values[owner] for owner in owners]
+        for path, leaf, factor in zip(paths, leaves, chosen, strict=True):
+            if leaf is not None and np.ndim(factor) and np.shape(leaf)[:1] != factor.shape:
+                raise ValueError(
+                    f"factors gives {len(factor)} numbers for {trees.show(path)}, of shape "
+                    f"{np.shape(leaf)}; give one number, or one for each index of its first axis."
+                )
+        return lambda leaf: _times(leaf.grad, chosen[leaf.position])
+
+    return by_tensor(fit)
+
+
+def _factor(name: str, value: Any) -> Any:
+    if not (isinstance(value, list | tuple) or np.ndim(value)):
+        return checks.number(name, value)
+    return jnp.array([checks.number(f"{name}[{i}]", x) for i, x in enumerate(value)], float)
+
+
+def _times(g: Any, factor: Any) -> Any:
+    if not np.ndim(factor):
+        return g if factor is None else scaled(g, factor)
+    if not isinstance(g, IndexedSlices):
+        return scaled_layers(g, factor)
+    g = g.merged()
+    return g.with_values(scaled_layers(g.values, take_rows(factor, g.indices)))
+
+
+@declare(
+    has_rate=True, metrics=lambda state: {"step": state.count, "learning_rate": state.last_rate}
+)
 class RateState(NamedTuple):
     """Steps taken, and the rate last used."""
 
@@ -54,11 +111,11 @@ class RateState(NamedTuple):
 @transformation
 def scale_by_learning_rate(
     learning_rate: checks.ScalarOrSchedule | None = None, *, flip_sign: bool = True
-) -> Transformation:
+) -> Transformation[RateState]:
     """g ↦ -lr·g: the piece that ends a chain.
 
     Given `params`, it turns a None or integer gradient into zeros, which `optax.apply_updates`
-    needs.
+    needs. `update(..., rate_scale=x)` multiplies lr by x for that step.
 
     Args:
         learning_rate: A number or a schedule of the 0-based step. As in Optax, None scales nothing
@@ -77,8 +134,8 @@ def scale_by_learning_rate(
     def update(
         updates: Any, state: RateState, params: Any = None, **extra: Any
     ) -> tuple[Any, RateState]:
-        leaves, treedef = line_up(updates, params)
-        now = value_at(rate, state.count)
+        leaves, places = line_up(updates, params)
+        now = extras.scaled_rate(value_at(rate, state.count), extra)
         factor = -now if flip else now
         steps = [
             leaf.no_update()
@@ -86,14 +143,14 @@ def scale_by_learning_rate(
             else scaled(leaf.grad, factor).astype(leaf.grad.dtype)
             for leaf in leaves
         ]
-        return treedef.unflatten(steps), _after_step(state, now)
+        return places.unflatten(steps), _after_step(state, now)
 
     return Transformation(record_rate(rate).init, update)
 
 
 @transformation
-def record_rate(rate: checks.ScalarOrSchedule) -> Transformation:
-    """Pass updates on as they are, and keep the step and the rate for `metrics`."""
+def record_rate(rate: checks.ScalarOrSchedule) -> Transformation[RateState]:
+    """Follow a stock optimizer: keep its step and rate for `metrics`, and apply `rate_scale`."""
 
     def init(params: Any) -> RateState:
         count, dtype = zero_count(params), real_dtype(wide_dtype(jax.tree.leaves(params)))
@@ -102,7 +159,10 @@ def record_rate(rate: checks.ScalarOrSchedule) -> Transformation:
     def update(
         updates: Any, state: RateState, params: Any = None, **extra: Any
     ) -> tuple[Any, RateState]:
-        return updates, _after_step(state, value_at(rate, state.count))
+        if (factor := extras.number(extra, "rate_scale")) is not None:
+            leaves, places = line_up(updates, None)
+            updates = places.unflatten(map_gradients(lambda x: scaled(x.grad, factor), leaves))
+        return updates, _after_step(state, extras.scaled_rate(value_at(rate, state.count), extra))
 
     return Transformation(init, update)
 

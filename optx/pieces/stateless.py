@@ -3,22 +3,40 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import optax
+from optx.base.traits import declare, redeclared
+from optx.base.values import Transformation
+from optx.engine.gates import Gate
+from optx.engine.gradients import Leaf, line_up, map_gradients
 
-from optx.engine.gates import Flags, gateable
-from optx.engine.gradients import line_up, map_gradients
 
-
+@declare(gated=True)
 class NoState(NamedTuple):
-    """An empty state that, unlike Optax's, tells a wrapper that the piece is optx's."""
+    """An empty state that, unlike Optax's, has traits."""
 
 
-def leafwise(fun: Callable[[Any], Any]) -> optax.GradientTransformationExtraArgs:
-    """A stateless transformation that applies `fun` to each gradient."""
+Fitted = Callable[[Any], Callable[[Leaf], Any]]
 
-    @gateable
-    def update(updates: Any, state: Any, params: Any, flags: Flags, extra: Any) -> tuple[Any, Any]:
-        leaves, treedef = line_up(updates, params)
-        return treedef.unflatten(map_gradients(fun, leaves)), state
 
-    return optax.GradientTransformationExtraArgs(lambda params: NoState(), update)
+def leafwise(fun: Callable[[Any], Any]) -> Transformation[NoState]:
+    """A stateless transformation that applies the elementwise `fun` to each gradient."""
+    return by_tensor(lambda tree: lambda leaf: fun(leaf.grad), scope="element")
+
+
+def by_tensor(fit: Fitted, scope: str = "tensor") -> Transformation[NoState]:
+    """A stateless transformation. `fit(tree)` checks a tree, and gives a function of its leaves."""
+
+    def init(params: Any) -> NoState:
+        fit(params)
+        return redeclared(NoState, scope=scope)()
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        leaves, places = line_up(updates, params)
+        results = map_gradients(fit(updates if params is None else params), leaves)
+        return Gate.of(extra).without_missing(places.unflatten(results)), state
+
+    return Transformation(init, update)
+
+
+def is_empty(state: Any) -> bool:
+    """Whether `state` is what people pass to a piece that has no state in Optax."""
+    return state is None or (isinstance(state, tuple | dict) and not state)

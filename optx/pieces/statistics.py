@@ -9,11 +9,14 @@ from optx.base import checks
 from optx.base.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
 from optx.base.placement import replicated
 from optx.base.rows import densified
+from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
-from optx.engine.gates import Flags, gateable
-from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, positions
+from optx.engine import extras
+from optx.engine.gates import Gate
+from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, trained
 
 
+@declare(gated=True, scope="tensor")
 class StandardizeState(NamedTuple):
     """Running averages, with one entry for each floating-point leaf."""
 
@@ -22,7 +25,9 @@ class StandardizeState(NamedTuple):
 
 
 @transformation
-def standardize(momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5) -> Transformation:
+def standardize(
+    momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5
+) -> Transformation[StandardizeState]:
     """g ↦ (g - mean(g)) / √(var(g) + eps), over all elements of each leaf.
 
     From Ioffe and Szegedy, "Batch Normalization" (2015). Running averages of the mean and the
@@ -41,40 +46,39 @@ def standardize(momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5) -> Tra
     eps = checks.number("eps", eps)
 
     def init(params: Any) -> StandardizeState:
-        trained = [leaf for leaf in jax.tree.leaves(params) if is_inexact(leaf)]
-        dtype, shape = wide_dtype(trained), per_leaf_shape(len(trained))
+        floats = [leaf for leaf in jax.tree.leaves(params) if is_inexact(leaf)]
+        dtype, shape = wide_dtype(floats), per_leaf_shape(len(floats))
         state = StandardizeState(jnp.zeros(shape, dtype), jnp.ones(shape, real_dtype(dtype)))
         return replicated(state, params)
 
-    @gateable
     @jax.numpy_dtype_promotion("standard")  # Complex leaves have real variances.
     def update(
-        updates: Any, state: StandardizeState, params: Any, flags: Flags, extra: Any
+        updates: Any, state: StandardizeState, params: Any = None, **extra: Any
     ) -> tuple[Any, StandardizeState]:
-        train = extra.get("train", True)
-        train = train if isinstance(train, jax.Array) else checks.flag("train", train)
-        leaves, treedef = line_up(updates, params)
-        results, seen = [], []
-        for leaf, place in zip(leaves, positions(leaves, leaf_count(state.mean)), strict=True):
+        train, gate = extras.flag(extra, "train", True), Gate.of(extra)
+        leaves, places = line_up(updates, params)
+        results, seen = {leaf.position: leaf.as_passed for leaf in leaves}, []
+        for place, leaf in enumerate(trained(leaves, leaf_count(state.mean))):
             if leaf.grad is None or 0 in leaf.grad.shape:
-                results.append(leaf.given)
                 continue
             g = densified(leaf.grad.astype(wide_dtype([leaf.grad])))
             running_mean = state.mean[place] if jnp.iscomplexobj(g) else state.mean[place].real
             mean = jnp.where(train, g.mean(), running_mean)
             variance = jnp.where(train, abs_sq(g - mean).mean(), state.variance[place])
-            results.append(safe_divide(g - mean, safe_sqrt(variance + eps)).astype(leaf.grad.dtype))
-            learns = jnp.logical_and(train, flags.keep_leaf.get(leaf.path, True))
+            results[leaf.position] = safe_divide(g - mean, safe_sqrt(variance + eps)).astype(
+                leaf.grad.dtype
+            )
+            learns = jnp.logical_and(train, gate.keep_leaf.get(leaf.path, True))
             seen.append((place, learns, mean, variance))
         if seen:
-            places, learning, means, variances = map(jnp.array, zip(*seen, strict=True))
+            indices, learning, means, variances = map(jnp.array, zip(*seen, strict=True))
 
             def blend(average: jax.Array, values: jax.Array) -> jax.Array:
-                old = average[places]
+                old = average[indices]
                 new = jnp.where(learning, momentum * old + (1 - momentum) * values, old)
-                return average.at[places].set(new.astype(average.dtype))
+                return average.at[indices].set(new.astype(average.dtype))
 
             state = StandardizeState(blend(state.mean, means), blend(state.variance, variances))
-        return treedef.unflatten(results), state
+        return gate.without_missing(places.unflatten(results.values())), state
 
     return Transformation(init, update)

@@ -9,7 +9,6 @@ import optax
 from optx.base import checks
 from optx.testing import contracts
 from optx.testing.trial import BrokenContractError, Trial, sample_params
-from optx.wrappers import inner
 
 CONTRACTS: tuple[str, ...] = tuple(contracts.ALL)
 """The names of the contracts."""
@@ -49,7 +48,7 @@ def check(
         >>> list(optx.testing.check(optax.adam(1e-3), only=["half_precision"]).failed)
         ['half_precision']
     """
-    inner.checked(tx)
+    checks.init_and_update("tx", tx)
     names = [
         checks.choice("only", n, CONTRACTS) for n in ([only] if isinstance(only, str) else only)
     ]

@@ -1,18 +1,24 @@
 """Wrappers take any Optax transformation, and nest."""
 
 from optx.wrappers.accumulation import accumulate
+from optx.wrappers.averaging import average_weights
 from optx.wrappers.grouping import groups
-from optx.wrappers.nonfinite import skip_nonfinite
+from optx.wrappers.norms import log_norms
 from optx.wrappers.packing import pack
 from optx.wrappers.rounding import kahan, stochastic_rounding
 from optx.wrappers.sharding import shard_state
+from optx.wrappers.skipping import skip_nonfinite
+from optx.wrappers.spikes import skip_spikes
 
 __all__ = [
     "accumulate",
+    "average_weights",
     "groups",
     "kahan",
+    "log_norms",
     "pack",
     "shard_state",
     "skip_nonfinite",
+    "skip_spikes",
     "stochastic_rounding",
 ]

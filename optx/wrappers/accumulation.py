@@ -1,43 +1,77 @@
 """Gradient accumulation."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optx.base import checks, trees
-from optx.base.noise import straight_through
-from optx.base.numerics import (
-    dtype_of,
-    is_half,
-    is_inexact,
-    real_dtype,
-    safe_divide,
-    wide_dtype,
-    widen,
-)
+from optx.base import checks, jax_names, trees
+from optx.base.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
 from optx.base.placement import filled_like, replicated, zero_count
-from optx.base.rows import IndexedSlices, densified, put_rows, take_rows
-from optx.engine.gradients import Leaf, line_up, scaled, zero_unless
-from optx.wrappers import inner
-from optx.wrappers.states import AccumulateState, check_state, gate, holds, is_lazy, ungate
+from optx.base.rows import IndexedSlices, densified
+from optx.base.traits import any_part, declare
+from optx.base.values import Transformation, transformation
+from optx.engine import extras
+from optx.engine.decay import value_at
+from optx.engine.gates import Gate, all_of
+from optx.engine.gradients import Leaf, Places, line_up, scaled, zero_unless
+from optx.wrappers import inner, sums
 
-# A sum starts at -0.0, and anything added leaves another value. The buffer itself thus records
-# which rows and leaves a window has had gradients for.
-_UNTOUCHED = -0.0
+# The weight of a whole window, by which another accumulate inside takes its mean.
+_WINDOW_WEIGHT = "optx_window_total"
+
+_declare = declare(
+    gated=True,
+    delays=True,
+    inner=("inner",),
+    buffers=("sums",),
+    metrics=lambda state: {"micro_step": state.micro_step},
+    stepped=lambda state: (state.micro_step == 0) & (state.weight != 0),
+)
 
 
+@_declare
+class AccumulateState(NamedTuple):
+    """This window's calls, weight and sums (None at `every=1`) so far, and the inner state."""
+
+    micro_step: jax.Array
+    weight: jax.Array
+    sums: Any
+    inner: Any
+
+
+@_declare
+class ScheduledAccumulateState(NamedTuple):
+    """The same, and the steps taken, for a schedule of the window's length."""
+
+    micro_step: jax.Array
+    weight: jax.Array
+    sums: Any
+    inner: Any
+    count: jax.Array  # type: ignore[assignment]
+
+
+State = AccumulateState | ScheduledAccumulateState
+
+
+@transformation
 def accumulate(
-    tx: optax.GradientTransformation, every: int, reduce: str = "mean"
-) -> optax.GradientTransformationExtraArgs:
+    tx: optax.GradientTransformation,
+    every: int | checks.Schedule,
+    reduce: Literal["mean", "sum"] = "mean",
+) -> Transformation[State]:
     """Run `tx` once every `every` calls, on the window's gradients combined; return zeros between.
 
         g = Σ wᵢ·gᵢ / Σ wᵢ for "mean", or Σ wᵢ·gᵢ for "sum"
 
-    wᵢ is 1, or the `weight` passed as `update(..., weight=tokens)`; at weight 0 a micro-batch is
-    ignored even if it is NaN. Sums are at least float32. Other extra arguments reach `tx` from the
-    window's last call. A leaf whose gradient is None throughout a window is skipped.
+    wᵢ is 1, or the `weight` passed as `update(..., weight=tokens)`. At weight 0 a micro-batch is
+    ignored even if it is NaN, and a window of no weight takes no step. `update(..., flush=True)`
+    ends the window with that call. `every` may be a schedule of the steps taken.
+
+    Sums are at least float32. Other extra arguments reach `tx` from the window's last call. A leaf
+    whose gradient is None throughout a window is skipped.
 
     Sparse rows are summed into a dense buffer and the updates are dense, so time and memory follow
     the table's size. A lazy `tx` still changes only the rows that the window listed.
@@ -50,153 +84,150 @@ def accumulate(
         >>> print(first, second)
         [0.] [-3.]
     """
-    tx = inner.checked(tx)
-    every = checks.whole("every", every)
+    tx = checks.init_and_update("tx", tx)
+    every = every if callable(every) else checks.whole("every", every)
     mean = checks.choice("reduce", reduce, ("mean", "sum")) == "mean"
 
-    def init(params: Any) -> AccumulateState:
+    def init(params: Any) -> State:
         weight = jnp.zeros((), real_dtype(wide_dtype(jax.tree.leaves(params))))
-        sums = None if every == 1 else jax.tree.map(_empty_sum, params)
-        return AccumulateState(
-            zero_count(params), replicated(weight, params), sums, inner.init(tx, params)
+        buffer = None if every == 1 else jax.tree.map(sums.empty, params)
+        state = AccumulateState(
+            zero_count(params),
+            replicated(weight, params),
+            trees.without_empty_variables(buffer),
+            inner.init(tx, params, "accumulate"),
         )
+        return ScheduledAccumulateState(*state, zero_count(params)) if callable(every) else state
 
-    def update(
-        updates: Any,
-        state: AccumulateState,
-        params: Any = None,
-        *,
-        weight: Any = None,
-        **extra: Any,
-    ) -> tuple[Any, AccumulateState]:
-        check_state(state, AccumulateState, "accumulate")
-        leaves, treedef = line_up(updates, params, state.sums)
-        if weight is not None:
-            weight = jnp.asarray(checks.number("weight", widen(weight)), state.weight.dtype)
-        if every == 1:
-            factor = safe_divide(weight, weight) if mean and weight is not None else weight
-            grads = [_weighted(leaf, factor, narrow=True) for leaf in leaves]
-            updates, inner_state = inner.run(
-                tx, treedef.unflatten(grads), state.inner, params, extra
+    def update(updates: Any, state: State, params: Any = None, **extra: Any) -> tuple[Any, State]:
+        kind = ScheduledAccumulateState if callable(every) else AccumulateState
+        inner.check_state(state, kind, "accumulate")
+        if state.sums is None and every != 1 and not trees.is_placeholder(updates):
+            raise ValueError(
+                "The state is from every=1 and has no sums; convert it with optx.migrate."
             )
-            return updates, state._replace(inner=inner_state)
+        weight = extras.number(extra, "weight")
+        weight = extra.get(_WINDOW_WEIGHT) if weight is None and mean else weight
+        weight = None if weight is None else jnp.asarray(weight, dtype_of(state.weight))
+        flush = extras.flag(extra, "flush", False)
+        passed_on = {k: v for k, v in extra.items() if k not in ("weight", _WINDOW_WEIGHT)}
+        window = _Window(tx, mean, *line_up(updates, params, state.sums), params, passed_on)
+        if state.sums is None:
+            return window.step_at_once(state, weight, Gate.of(extra))
+        length = every if isinstance(state, AccumulateState) else _length(every, state.count)
+        # At or past the end, since a run may resume with a shorter window.
+        last = (state.micro_step >= length - 1) | flush
+        return window.add(state, weight, last, Gate.of(extra))
 
-        first, last = state.micro_step == 0, state.micro_step == every - 1
-        total = jnp.where(first, 0, state.weight) + (1 if weight is None else weight)
-        _, sums, sums_treedef = trees.flatten(state.sums)
-        sums = [
-            None
-            if old is None
-            else _add(old, None if x.grad is None else _weighted(x, weight), first)
-            for old, x in zip(sums, leaves, strict=True)
-        ]
-        window = _Window(tx, leaves, treedef, params, extra)
-        factor = safe_divide(1, total) if mean else 1.0
-        # The update is written over the sums, so that neither branch needs a buffer of its own.
-        sums, inner_state = jax.lax.cond(
-            last,
-            lambda sums, inner_state: window.emit(sums, factor, inner_state),
-            lambda sums, inner_state: (sums, inner_state),
-            sums,
-            state.inner,
-        )
-        results = [
-            leaf.no_update() if x is None else zero_unless(last, x).astype(dtype)
-            for leaf, x, dtype in zip(leaves, sums, window.dtypes(state.inner), strict=True)
-        ]
-        micro_step = jnp.where(last, 0, state.micro_step + 1)
-        state = AccumulateState(micro_step, total, sums_treedef.unflatten(sums), inner_state)
-        return treedef.unflatten(results), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)
 
 
-def _empty_sum(param: Any) -> jax.Array | None:
-    return filled_like(param, _UNTOUCHED, wide_dtype([param])) if is_inexact(param) else None
-
-
-def _weighted(leaf: Leaf, weight: jax.Array | None, narrow: bool = False) -> Any:
-    if weight is None or leaf.grad is None:
-        return leaf.given
-    grad = zero_unless(weight != 0, scaled(leaf.grad, weight))
-    if isinstance(grad, IndexedSlices):
-        rows = jnp.where(weight != 0, grad.indices, grad.shape[0])
-        grad = IndexedSlices(grad.values, rows, grad.shape)
-    return grad.astype(leaf.grad.dtype) if narrow else grad
-
-
-@jax.jit
-def _add(old: jax.Array, grad: Any, first: jax.Array) -> jax.Array:
-    # Overwriting, where a multiply by zero would not, keeps a NaN from outliving its window.
-    total = jnp.where(first, _UNTOUCHED, old)
-    if grad is None:
-        return total
-    if not isinstance(grad, IndexedSlices):
-        return _touched(total + jnp.asarray(grad, old.dtype))
-    grad = grad.merged()
-    rows = take_rows(total, grad.indices) + grad.values.astype(old.dtype)
-    return put_rows(total, grad.indices, _touched(rows))
-
-
-def _touched(x: jax.Array) -> jax.Array:
-    """`x` with -0.0 made 0.0, in value only."""
-    return straight_through(jnp.where(x == 0, 0, x), x)
-
-
-def _is_touched(total: jax.Array) -> jax.Array:
-    return (total != 0) | ~jnp.signbit(total.real)
+def _length(every: Any, count: jax.Array) -> jax.Array:
+    return jnp.round(value_at(every, count)).astype(count.dtype)
 
 
 class _Window(NamedTuple):
-    """The inner transformation, with the arguments of the call that may end a window."""
+    """The inner transformation, with the arguments of one call."""
 
     tx: Any
+    mean: bool
     leaves: list[Leaf]
-    treedef: Any
+    places: Places
     params: Any
     extra: dict[str, Any]
 
-    def emit(self, sums: list[Any], factor: Any, state: Any) -> tuple[list[Any], Any]:
+    def step_at_once(self, state: State, weight: Any, gate: Gate) -> tuple[Any, State]:
+        """A window of one call, which needs no buffer and keeps sparse rows sparse."""
+        total = jnp.ones_like(state.weight) if weight is None else weight
+        factor = safe_divide(weight, weight) if self.mean and weight is not None else weight
+        grads = [
+            x.as_passed if x.grad is None else sums.weighted(x.grad, factor) for x in self.leaves
+        ]
+        gate = gate if weight is None else gate.narrowed(keep=weight != 0)
+        steps, new = self._run(grads, total, state.inner, gate)
+        if weight is not None:  # Weighting widened the gradients.
+            pairs = zip(steps, self._dtypes(state.inner), strict=True)
+            steps = [x if dtype is None or x is None else x.astype(dtype) for x, dtype in pairs]
+        return self.places.unflatten(steps), state._replace(weight=total, inner=new)
+
+    def add(self, state: Any, weight: Any, last: jax.Array, gate: Gate) -> tuple[Any, State]:
+        """Add this call's gradients to the window, and step if it is the `last`."""
+        first = state.micro_step == 0
+        total = jnp.where(first, 0, state.weight) + (1 if weight is None else weight)
+        _, buffers, treedef = trees.flatten(state.sums)
+        totals = [
+            sums.added(
+                buffers[x.position], x.grad, weight, first, gate.keep_leaf.get(x.path), gate.keep
+            )
+            for x in self.leaves
+        ]
+        due = all_of([last, total != 0, gate.keep])
+        unsure = {x.path for x in self.leaves if x.grad is None or x.path in gate.keep_leaf}
+        # The update is written over the sums, so that neither branch needs a buffer of its own.
+        totals, new = _when(
+            due, lambda carry: self._emit(*carry, total, unsure), (totals, state.inner)
+        )
+        steps = [
+            leaf.no_update() if x is None else zero_unless(due, x).astype(dtype)
+            for leaf, x, dtype in zip(self.leaves, totals, self._dtypes(state.inner), strict=True)
+        ]
+        for leaf, x in zip(self.leaves, totals, strict=True):
+            buffers[leaf.position] = x
+        counters = {"micro_step": jnp.where(last, 0, state.micro_step + 1), "weight": total}
+        if isinstance(state, ScheduledAccumulateState):
+            counters["count"] = jnp.where(due, optax.safe_increment(state.count), state.count)
+        counters = gate.select(counters, {name: getattr(state, name) for name in counters})
+        after = state._replace(sums=treedef.unflatten(buffers), inner=new, **counters)
+        return self.places.unflatten(steps), gate.settle(after, state)
+
+    def _emit(
+        self, totals: list[Any], state: Any, weight: jax.Array, unsure: set[str]
+    ) -> tuple[list[Any], Any]:
         """The window's updates in the form of its sums, and the new inner state."""
-        lazy = is_lazy(state)
+        factor, lazy = safe_divide(1, weight) if self.mean else 1.0, any_part(state, "lazy")
         grads, seen = [], {}
-        for leaf, total in zip(self.leaves, sums, strict=True):
+        for leaf, total in zip(self.leaves, totals, strict=True):
             grad = None if total is None else scaled(total, factor)
-            if grad is not None and leaf.grad is None:  # An earlier call may have had one.
-                seen[leaf.path] = _is_touched(total).any()
+            if grad is not None and leaf.path in unsure:  # An earlier call may have had one.
+                seen[leaf.path] = sums.is_touched(total).any()
             maybe_sparse = leaf.grad is None or isinstance(leaf.grad, IndexedSlices)
             if grad is not None and lazy and maybe_sparse and total.ndim:
-                listed = _is_touched(total).any(tuple(range(1, total.ndim)))
-                rows = jnp.where(listed, jnp.arange(len(total)), len(total))
-                grad = IndexedSlices(grad, rows, total.shape)
+                grad = IndexedSlices(grad, sums.touched_rows(total), total.shape)
             grads.append(grad)
-        if seen and holds(state, AccumulateState):
-            raise ValueError(
-                f"The gradient at {trees.show(min(seen))} is None, which accumulate can't pass on "
-                "to another accumulate; use one, with the product of their windows."
-            )
-        updates, new = self._run(grads, gate(state, None, seen))
-        new = inner.revert_leaves(ungate(new), state, self.leaves, seen)
-        results = []
-        for leaf, total, update in zip(self.leaves, sums, updates, strict=True):
-            update = zero_unless(seen[leaf.path], update) if leaf.path in seen else update
-            if isinstance(update, IndexedSlices):
-                # Unlike to_dense, this keeps the sharding.
-                update = filled_like(total, 0, total.dtype) + update
-            results.append(None if total is None else update.astype(total.dtype))
-        return results, new
+        steps, state = self._run(grads, weight, state, Gate(keep_leaf=seen))
+        return [_as_buffer(step, total) for step, total in zip(steps, totals, strict=True)], state
 
-    def dtypes(self, state: Any) -> list[Any]:
+    def _dtypes(self, state: Any) -> list[Any]:
         """The dtypes of the updates that `tx` gives for gradients that weren't widened."""
         likes = [
-            (leaf.grad if leaf.grad is not None else leaf.no_update()) if leaf.trainable else None
+            (leaf.no_update() if leaf.grad is None else leaf.grad) if leaf.trainable else None
             for leaf in self.leaves
         ]
         if any(map(is_half, likes)):
-            likes = jax.eval_shape(lambda: self._run([densified(x) for x in likes], state)[0])
+            likes = jax.eval_shape(
+                lambda: self._run(list(map(densified, likes)), 1.0, state, Gate())[0]
+            )
         return [None if x is None else dtype_of(x) for x in likes]
 
-    def _run(self, grads: list[Any], state: Any) -> tuple[list[Any], Any]:
-        grads = self.treedef.unflatten(grads)
-        updates, state = inner.run(self.tx, grads, state, self.params, self.extra)
-        return trees.flatten(updates).leaves, state
+    def _run(self, grads: list[Any], weight: Any, state: Any, gate: Gate) -> tuple[list[Any], Any]:
+        nested = self.mean and any_part(state, "delays")
+        extra = self.extra | ({_WINDOW_WEIGHT: weight} if nested else {})
+        steps, state = inner.run(
+            self.tx, self.places.unflatten(grads), state, self.params, extra, gate
+        )
+        return self.places.flatten(steps), state
+
+
+def _as_buffer(step: Any, total: jax.Array | None) -> jax.Array | None:
+    if total is None:
+        return None
+    if isinstance(step, IndexedSlices):
+        step = filled_like(total, 0, total.dtype) + step  # Unlike to_dense, it keeps the sharding.
+    return step.astype(total.dtype)
+
+
+def _when(due: Any, fun: Callable[[Any], Any], carry: Any) -> Any:
+    """`fun(carry)` if `due`, and otherwise `carry`."""
+    if not jax_names.is_traced(due):  # Outside `jit`, a `cond` would compile on every call.
+        return fun(carry) if due else carry
+    return jax.lax.cond(due, fun, lambda carry: carry, carry)

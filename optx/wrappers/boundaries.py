@@ -1,12 +1,16 @@
-"""Find out, by reading its traced program, whether a transformation cares where leaves end."""
+"""Whether a transformation that declares no scope cares where leaves end.
 
+Stock Optax can't declare one, so for its parts `pack` reads the traced program instead.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
 
+from optx.base.jax_names import is_literal, jaxprs_in_params
 from optx.base.numerics import dtype_of, is_inexact
 from optx.wrappers import inner
 
@@ -58,8 +62,10 @@ def _arithmetic(jaxpr: Any) -> Iterator[tuple[Any, ...]]:
         for body in jaxprs_in_params(eqn.params):
             yield from _arithmetic(body)
         name, floating = eqn.primitive.name, any(is_inexact(v.aval) for v in eqn.outvars)
+        if name in _REDUCING and any(math.prod(v.aval.shape) > 1 for v in eqn.outvars):
+            yield (name,)  # Along some axes only, which a flat buffer doesn't have.
         if floating and name not in _RESHAPING | _REDUCING:
-            yield name, *(str(v.val) for v in eqn.invars if isinstance(v, Literal))
+            yield name, *(str(v.val) for v in eqn.invars if is_literal(v))
 
 
 class _PerTensorError(Exception):
@@ -74,7 +80,7 @@ def _follow(jaxpr: Any, inputs: list[frozenset[int]]) -> list[frozenset[int]]:
     partial = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(var: Any) -> frozenset[int]:
-        return frozenset() if isinstance(var, Literal) else partial.get(var, frozenset())
+        return frozenset() if is_literal(var) else partial.get(var, frozenset())
 
     for eqn in jaxpr.eqns:
         name, given = eqn.primitive.name, list(map(read, eqn.invars))

@@ -1,19 +1,29 @@
 """Parameter groups."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import jax
 import optax
 
-from optx.base import trees
+from optx.base import checks, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import zero_count
-from optx.engine.gradients import line_up
+from optx.base.traits import declare
+from optx.base.values import Transformation, transformation
+from optx.engine.gradients import Leaf, Places, line_up
 from optx.wrappers import inner
-from optx.wrappers.states import GroupsState, check_state
 
 DEFAULT = "default"
+
+
+@declare(scope="tensor", inner=("inner",), metrics=lambda state: {"step": state.count})
+class GroupsState(NamedTuple):
+    """Steps taken, and each unfrozen group's state under its pattern."""
+
+    count: jax.Array  # type: ignore[assignment]
+    inner: dict[str, Any]
 
 
 class _Required:
@@ -21,10 +31,11 @@ class _Required:
         return "<needed if a leaf matches no pattern>"
 
 
+@transformation
 def groups(
     transforms: Mapping[Any, optax.GradientTransformation | None],
     default: Any = _Required(),  # noqa: B008
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation[GroupsState]:
     """Give each leaf the transformation of the first pattern that matches its path.
 
     A group sees the whole tree with None in place of the other leaves, so paths stay the same
@@ -52,53 +63,77 @@ def groups(
     if not isinstance(default, _Required):
         chosen[DEFAULT] = default
     active = {
-        name: inner.checked(tx, f"The group {name!r}")
+        name: checks.init_and_update(f"The group {name!r}", tx)
         for name, tx in chosen.items()
         if tx is not None
     }
 
     def init(params: Any) -> GroupsState:
         paths, leaves, treedef = trees.flatten(params)
-        names = assign(patterns, paths)
-        owners = [name if is_inexact(x) else None for name, x in zip(names, leaves, strict=True)]
-        if DEFAULT in owners and DEFAULT not in chosen:
+        first = trees.first_match("groups", list(patterns.values()), paths)
+        trees.warn_of_shadowed("The group", list(patterns), first)
+        members: dict[str, list[int]] = {name: [] for name in (*patterns, DEFAULT)}
+        for position, name in enumerate(assign(patterns, paths)):
+            if is_inexact(leaves[position]):
+                members[name].append(position)
+        if members[DEFAULT] and DEFAULT not in chosen:
             raise ValueError(
-                f"No pattern of groups matches {trees.show(paths[owners.index(DEFAULT)])}; add "
+                f"No pattern of groups matches {trees.show(paths[members[DEFAULT][0]])}; add "
                 "one, or pass default= a transformation, or None to freeze the rest."
             )
-        for name in sorted(patterns.keys() - set(names)) if names else ():
-            warnings.warn(
-                f"The group {name!r} gets no leaf: earlier patterns take all that it matches, and "
-                "the first match wins. Move it up.",
-                stacklevel=2,
-            )
-        states = {
-            name: inner.init(tx, _only(name, owners, leaves, treedef))
-            for name, tx in active.items()
-        }
+        states = {}
+        for name, tx in active.items():
+            own = Places(treedef, members[name]).unflatten(leaves[i] for i in members[name])
+            states[name] = inner.init(tx, own, "groups")
         return GroupsState(zero_count(params), states)
 
     def update(
         updates: Any, state: GroupsState, params: Any = None, **extra: Any
     ) -> tuple[Any, GroupsState]:
-        check_state(state, GroupsState, "groups")
-        leaves, treedef = line_up(updates, params)
-        names = assign(patterns, [leaf.path for leaf in leaves])
-        owners = [None if x.trainable is False else n for n, x in zip(names, leaves, strict=True)]
-        results = [
-            None if o in active else x.no_update() for o, x in zip(owners, leaves, strict=True)
-        ]
+        inner.check_state(state, GroupsState, "groups")
+        leaves, places = line_up(updates, params)
+        names = assign(patterns, trees.flatten(updates if params is None else params).paths)
+        members: dict[str, list[Leaf]] = {name: [] for name in active}
+        results = {}
+        for leaf in leaves:
+            if leaf.trainable is not False and names[leaf.position] in active:
+                members[names[leaf.position]].append(leaf)
+            else:
+                results[leaf.position] = leaf.no_update()
         states = {}
         for name, tx in active.items():
-            grads = _only(name, owners, [leaf.grad for leaf in leaves], treedef)
-            own = None if params is None else _only(name, owners, *trees.flatten(params)[1:])
-            steps, states[name] = inner.run(tx, grads, state.inner[name], own, extra)
-            for i, step in enumerate(trees.flatten(steps).leaves):
-                if owners[i] == name:
-                    results[i] = step
-        return treedef.unflatten(results), GroupsState(optax.safe_increment(state.count), states)
+            own = Places(places.treedef, [leaf.position for leaf in members[name]])
+            steps, states[name] = inner.run(
+                tx,
+                own.unflatten(leaf.as_passed for leaf in members[name]),
+                state.inner[name],
+                None if params is None else own.unflatten(leaf.param for leaf in members[name]),
+                _narrowed(extra, own, params),
+            )
+            results.update(zip(own.positions, own.flatten(steps), strict=True))
+        updates = places.unflatten(results[leaf.position] for leaf in leaves)
+        return updates, GroupsState(optax.safe_increment(state.count), states)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)
+
+
+def _narrowed(extra: dict[str, Any], own: Places, params: Any) -> dict[str, Any]:
+    """`extra`, with the arguments of Optax's line searches and Hessians taken on one group."""
+
+    def of_the_group(fun: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fun)  # Optax reads the signature.
+        def with_the_others_fixed(group: Any, *args: Any, **kwargs: Any) -> Any:
+            leaves = trees.flatten(params).leaves
+            for position, leaf in zip(own.positions, own.flatten(group), strict=True):
+                leaves[position] = leaf
+            return fun(own.treedef.unflatten(leaves), *args, **kwargs)
+
+        return with_the_others_fixed
+
+    narrowed = {k: of_the_group(extra[k]) for k in ("value_fn", "obj_fn") if callable(extra.get(k))}
+    if narrowed and "grad" in extra:
+        narrowed["grad"] = own.unflatten(own.flatten(extra["grad"]))
+    return extra | narrowed
 
 
 def group_name(patterns: trees.Patterns) -> str:
@@ -109,11 +144,6 @@ def group_name(patterns: trees.Patterns) -> str:
 
 def assign(patterns: Mapping[str, trees.Patterns], paths: list[str]) -> list[str]:
     """The name of the first group whose patterns match each path."""
-    hits = {name: trees.matches("groups", key, paths) for name, key in patterns.items()}
-    return [next((name for name in hits if hits[name][i]), DEFAULT) for i in range(len(paths))]
-
-
-def _only(name: str, owners: list[str | None], leaves: list[Any], treedef: Any) -> Any:
-    return treedef.unflatten(
-        [x if o == name else None for o, x in zip(owners, leaves, strict=True)]
-    )
+    names = list(patterns)
+    first = trees.first_match("groups", list(patterns.values()), paths)
+    return [DEFAULT if index is None else names[index] for index in first]

@@ -1,26 +1,31 @@
 """Call a wrapped transformation so that it keeps optx's contracts, wherever it came from."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
-from optx.base import trees
-from optx.base.numerics import dtype_of, is_half, widen
+from optx.base import traits, trees
+from optx.base.numerics import dtype_of, is_half, is_inexact, widen
 from optx.base.rows import densified
-from optx.engine.gradients import Leaf, line_up
-from optx.engine.state import is_rule_state
-from optx.wrappers.states import gate, is_foreign, ungate
+from optx.base.traits import any_part, traits_of
+from optx.engine import gates
+from optx.engine.gates import Gate
+from optx.engine.gradients import Leaf, line_up, zero_unless
 
 
-def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
-    """`tx`, able to take extra arguments."""
-    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
-        raise TypeError(f"{name} is {tx!r}; pass a transformation, such as optx.adam(1e-3).")
-    return optax.with_extra_args_support(tx)
+def check_state(state: Any, kind: Any, wrapper: str) -> None:
+    """Refuse a `state` that the wrapper's `init` didn't make."""
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"state is a {type(state).__name__}, which is not the state of {wrapper}; call "
+            "update(gradients, state, params) with the state that its init returned, or convert "
+            "another recipe's with optx.migrate."
+        )
 
 
 def widened(tree: Any) -> Any:
@@ -28,38 +33,92 @@ def widened(tree: Any) -> Any:
     return jax.tree.map(widen, tree, is_leaf=trees.is_leaf)
 
 
-def init(tx: Any, params: Any) -> Any:
-    """`tx.init`, which for a foreign `tx` (see `run`) sees float32 in place of 16-bit leaves."""
+def needs_shielding(state: Any) -> bool:
+    """Whether `state` has another library's parts, and can take dense float32 gradients for all.
+
+    It can't if one of optx's parts beside them has to see which rows, leaves or dtypes came.
+    """
+    native = all(traits_of(stage).native for stage in traits.stages(state))
+    return not (native or any_part(state, "lazy", "delays", "rounds", "own_shapes"))
+
+
+def init(tx: Any, params: Any, wrapper: str | None = None) -> Any:
+    """`tx.init`, which sees float32 in place of 16-bit leaves if it needs shielding.
+
+    A `wrapper` that pairs gradients with parameters gives its name, to refuse a `tx` that doesn't.
+    """
     halves = any(map(is_half, jax.tree.leaves(params)))
-    widens = halves and is_foreign(jax.eval_shape(lambda: tx.init(params)))
-    return tx.init(widened(params) if widens else params)
+    widens = halves and needs_shielding(jax.eval_shape(lambda: tx.init(params)))
+    state = tx.init(widened(params) if widens else params)
+    if wrapper and any_part(state, "own_shapes"):
+        raise TypeError(
+            f"{wrapper} pairs each gradient with its parameter, but tx (optax.lookahead or DP-SGD, "
+            f"say) takes them in different shapes; put that part outside {wrapper}."
+        )
+    return trees.without_empty_variables(state)
 
 
-def run(tx: Any, updates: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
-    """`tx.update`, with the state's structure and dtypes kept.
+def run(
+    tx: Any,
+    updates: Any,
+    state: Any,
+    params: Any,
+    extra: Mapping[str, Any],
+    gate: Gate | None = None,
+) -> tuple[Any, Any]:
+    """`tx.update` behind `gate`, or the one in `extra`, with the state's structure and dtypes kept.
 
     Other libraries' parts are taken to know only dense gradients of at least float32. They get
     zeros for a missing one, and what those did is then undone.
     """
-    if not is_foreign(state):
-        updates, new = tx.update(updates, state, params, **extra)
-        return updates, _conformed(new, state)
-    leaves, treedef = line_up(updates, params)
-    if params is None and any(leaf.given is None for leaf in leaves):  # Ask the state for shapes.
-        is_buffer = functools.partial(_mirrors, [leaf.path for leaf in leaves])
-        buffer = next(filter(is_buffer, jax.tree.leaves(state, is_buffer)), None)
-        leaves, treedef = line_up(updates, None, buffer)
+    gate = gate or Gate.of(extra)
+    if not needs_shielding(state):
+        return _run_gated(tx, updates, state, params, extra, gate)
+    if extra.get("rate_scale") is not None and not any_part(state, "has_rate"):
+        warnings.warn(
+            "rate_scale has no effect on a stock Optax optimizer; use optx's, or end its chain "
+            "with optx.scale_by_learning_rate.",
+            stacklevel=2,
+        )
+    leaves, places = line_up(updates, params)
+    if params is None and any(leaf.as_passed is None for leaf in leaves):
+        leaves, places = line_up(updates, None, _buffer(state, trees.flatten(updates).paths))
     dense = [x.no_update() if x.grad is None else densified(widen(x.grad)) for x in leaves]
     missing = (x.path for x in leaves if x.grad is None and x.trainable is not False)
-    skipped = dict.fromkeys(missing, jnp.array(False))
-    grads, gated = widened(treedef.unflatten(dense)), gate(state, None, skipped)
-    updates, new = tx.update(grads, gated, widened(params), **extra)
+    gate = gate.narrowed(keep_leaf=dict.fromkeys(missing, jnp.array(False)))
+    grads = widened(places.unflatten(dense))
+    updates, state = _run_gated(tx, grads, state, widened(params), extra, gate)
     results = [
-        leaf.no_update() if leaf.grad is None else update.astype(leaf.grad.dtype)
-        for leaf, update in zip(leaves, trees.flatten(updates).leaves, strict=True)
+        leaf.no_update() if leaf.grad is None else update.astype(leaf.update_dtype)
+        for leaf, update in zip(leaves, places.flatten(updates), strict=True)
     ]
-    new = _conformed(ungate(new), state)
-    return treedef.unflatten(results), revert_leaves(new, state, leaves, skipped)
+    return places.unflatten(results), state
+
+
+def _run_gated(
+    tx: Any, updates: Any, old: Any, params: Any, extra: Mapping[str, Any], gate: Gate
+) -> tuple[Any, Any]:
+    extra = {name: value for name, value in extra.items() if name != gates.KEYWORD}
+    paths = trees.flatten(updates).paths if gate.keep_leaf else []
+    trees.require_distinct(paths)
+    updates, new = _update(tx, updates, old, params, extra, gate)
+    new = _restore_leaves(_conformed(new, old), old, paths, gate)
+    if not any_part(old, "delays"):
+        updates = gate.without_missing(updates)
+    if gate.keep is not None:
+        zeroed = functools.partial(zero_unless, gate.keep)
+        updates = jax.tree.map(zeroed, updates, is_leaf=trees.is_leaf)
+    return updates, gate.settle(gate.select(new, old), old)
+
+
+def _update(tx: Any, updates: Any, state: Any, params: Any, extra: Any, gate: Gate) -> Any:
+    if not gate.is_open and any_part(state, "gated"):
+        try:
+            return tx.update(updates, state, params, **extra, **{gates.KEYWORD: gate})
+        except TypeError as error:  # A part that lists all its keywords does without the gate.
+            if gates.KEYWORD not in str(error):
+                raise
+    return tx.update(updates, state, params, **extra)
 
 
 def _conformed(new: Any, old: Any) -> Any:
@@ -68,32 +127,70 @@ def _conformed(new: Any, old: Any) -> Any:
     def like(old: Any, new: Any) -> Any:
         if new is None:
             return old
-        return new if dtype_of(new) == dtype_of(old) else jnp.asarray(new, dtype_of(old))
+        differs = (
+            hasattr(new, "dtype")
+            and np.shape(new) == np.shape(old)
+            and dtype_of(new) != dtype_of(old)
+        )
+        return jnp.asarray(new, dtype_of(old)) if differs else new
 
     return jax.tree.map(like, old, new)
 
 
 def _mirrors(paths: list[str], node: Any) -> bool:
-    return not is_rule_state(node) and trees.flatten(node).paths == paths
+    """Whether `node` is a params-shaped tree, perhaps with leaves that `optax.masked` hid."""
+    hidden = tuple(f"{path}/" for path in trees.masked_paths(node))
+    shown = [path for path in paths if not f"{path}/".startswith(hidden)]
+    return not traits_of(node).native and trees.flatten(node).paths == shown
 
 
-def revert_leaves(new: Any, old: Any, leaves: list[Leaf], keep: Mapping[str, Any]) -> Any:
-    """In the params-shaped trees of a foreign state, restore `old` where `keep[path]` is false."""
-    if not keep:
-        return new
-    paths = [leaf.path for leaf in leaves]
+def _buffer(state: Any, paths: list[str]) -> Any:
+    """A params-shaped tree of `state`, which tells the shapes where there are no parameters."""
 
     def is_buffer(node: Any) -> bool:
-        hidden = tuple(f"{path}/" for path in trees.masked_paths(node))
-        return _mirrors([path for path in paths if not f"{path}/".startswith(hidden)], node)
+        return _mirrors(paths, node) and not trees.masked_paths(node)
 
-    def revert(new: Any, old: Any) -> Any:
-        if not is_buffer(new):
+    return next(filter(is_buffer, jax.tree.leaves(state, is_buffer)), None)
+
+
+def _restore_leaves(new: Any, old: Any, paths: list[str], gate: Gate) -> Any:
+    """Undo the step of each leaf that isn't kept, in the parts that didn't see to it themselves."""
+    keep = gate.keep_leaf
+    if not keep:
+        return new
+
+    def restore(new: Any, old: Any) -> Any:
+        if gate.is_settled(new, old):
+            return new
+        if own_way := traits_of(new).restore_leaves:
+            return own_way(new, old, keep)
+        if not _mirrors(paths, new):
             return new
         own, values, treedef = trees.flatten(new)
         for i, (path, before) in enumerate(zip(own, trees.flatten(old).leaves, strict=True)):
-            if path in keep and before is not None:
+            if path in keep and before is not None and not gate.is_settled(values[i], before):
                 values[i] = jnp.where(keep[path], values[i], before)
         return treedef.unflatten(values)
 
-    return jax.tree.map(revert, new, old, is_leaf=lambda x: is_rule_state(x) or is_buffer(x))
+    def is_unit(node: Any) -> bool:
+        return bool(traits_of(node).restore_leaves) or _mirrors(paths, node)
+
+    return jax.tree.map(restore, new, old, is_leaf=is_unit)
+
+
+def moved_leaves(
+    leaves: list[Leaf], steps: list[Any], state: Any, gate: Gate
+) -> tuple[list[Any], Gate]:
+    """For a part that follows what a wrapped one did: its steps, with None where it took none.
+
+    A leaf with no gradient is left out, unless its update may come from earlier calls. The gate
+    that is returned then tells whether one did.
+    """
+    delays = any_part(state, "delays")
+    moved, unsure = [], {}
+    for leaf, step in zip(leaves, steps, strict=True):
+        maybe_missing = leaf.grad is None or leaf.path in gate.keep_leaf
+        if delays and maybe_missing and leaf.trainable and is_inexact(step):
+            unsure[leaf.path] = jnp.any(densified(step) != 0)
+        moved.append(step if leaf.grad is not None or leaf.path in unsure else None)
+    return moved, gate.with_flags(gate.keep, gate.keep_leaf | unsure)

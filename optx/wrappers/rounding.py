@@ -6,7 +6,7 @@ Both wrappers choose the new 16-bit weight and return new minus old in float32, 
 
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,24 @@ from jax import Array
 from optx.base import checks, trees
 from optx.base.noise import round_to
 from optx.base.numerics import is_half
-from optx.engine import Rule, RuleState, Slots, Step, scale_by_rule
+from optx.base.traits import declare
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slots, Step, gates, scale_by_rule
+from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
 from optx.wrappers import inner
-from optx.wrappers.states import RoundingState, check_state
 
 
-def kahan(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+@declare(gated=True, rounds=True, inner=("inner",), buffers=("rounding",))
+class RoundingState(NamedTuple):
+    """The inner state, and that of the rounding rule."""
+
+    inner: Any
+    rounding: RuleState
+
+
+@transformation
+def kahan(tx: optax.GradientTransformation) -> Transformation[RoundingState]:
     """Carry what rounding a 16-bit weight loses over to the next step.
 
         p' = round(p + r + u)
@@ -43,7 +54,9 @@ def kahan(tx: optax.GradientTransformation) -> optax.GradientTransformationExtra
         >>> print(params)
         [0.9375]
     """
-    return _rounded("kahan", tx, lambda salt: Rule(_compensated, {"residual": 0.0}))
+    return _rounded(
+        "kahan", tx, lambda salt: Rule(_compensated, {"residual": 0.0}, scope="element")
+    )
 
 
 def _compensated(update: Array, slots: Slots, step: Step) -> Array:
@@ -55,9 +68,10 @@ def _compensated(update: Array, slots: Slots, step: Step) -> Array:
     return moved
 
 
+@transformation
 def stochastic_rounding(
     tx: optax.GradientTransformation, seed: int = 0
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation[RoundingState]:
     """Round each 16-bit weight up or down at random, so that it is right on average.
 
         p' = the neighbour above p + u with chance (p + u - below) / (above - below), else below
@@ -77,7 +91,9 @@ def stochastic_rounding(
     seed = checks.whole("seed", seed, least=0)
     if seed >= 2**32:
         raise ValueError(f"seed is {seed}; pass a whole number below 2**32.")
-    return _rounded("stochastic_rounding", tx, lambda salt: Rule(_stochastic, seed=seed ^ salt))
+    return _rounded(
+        "stochastic_rounding", tx, lambda salt: Rule(_stochastic, scope="element", seed=seed ^ salt)
+    )
 
 
 def _stochastic(update: Array, slots: Slots, step: Step, seed: int) -> Array:
@@ -87,12 +103,10 @@ def _stochastic(update: Array, slots: Slots, step: Step, seed: int) -> Array:
     )
 
 
-def _rounded(
-    name: str, tx: Any, make_rule: Callable[[int], Rule]
-) -> optax.GradientTransformationExtraArgs:
-    tx = inner.checked(tx)
+def _rounded(name: str, tx: Any, make_rule: Callable[[int], Rule]) -> Transformation[RoundingState]:
+    tx = checks.init_and_update("tx", tx)
 
-    def rounding(params: Any) -> optax.GradientTransformationExtraArgs:
+    def rounding(params: Any) -> Transformation[RuleState]:
         # The paths salt the draws, so that two groups with one seed don't round alike.
         paths, leaves, _ = trees.flatten(params)
         own = " ".join(path for path, leaf in zip(paths, leaves, strict=True) if is_half(leaf))
@@ -103,30 +117,30 @@ def _rounded(
         return jax.tree.map(lambda p: p if is_half(p) else None, params)
 
     def init(params: Any) -> RoundingState:
-        # Rounding follows whichever rows tx updates, so it doesn't mark the state as lazy.
-        unmarked = RuleState(*rounding(params).init(halves(params)))
-        return RoundingState(tx.init(inner.widened(params)), unmarked)
+        state = inner.init(tx, inner.widened(params), name)
+        return RoundingState(state, rounding(params).init(halves(params)))
 
     def update(
         updates: Any, state: RoundingState, params: Any = None, **extra: Any
     ) -> tuple[Any, RoundingState]:
-        check_state(state, RoundingState, name)
-        leaves, treedef = line_up(updates, params)
+        inner.check_state(state, RoundingState, name)
+        leaves, places = line_up(updates, params)
         for leaf in leaves:
             if leaf.grad is not None:
                 require_params(leaf, name)
         grads, wide_params = inner.widened((updates, params))
-        updates, inner_state = inner.run(tx, grads, state.inner, wide_params, extra)
-        exact = trees.flatten(updates).leaves
+        updates, new = inner.run(tx, grads, state.inner, wide_params, extra)
+        exact = places.flatten(updates)
+        steps, gate = inner.moved_leaves(leaves, exact, new, Gate.of(extra))
         to_round = [
-            u.astype(jnp.float32) if is_half(leaf.param) and leaf.grad is not None else None
-            for leaf, u in zip(leaves, exact, strict=True)
+            step.astype(jnp.float32) if step is not None and is_half(leaf.param) else None
+            for leaf, step in zip(leaves, steps, strict=True)
         ]
         moves, kept = rounding(params).update(
-            treedef.unflatten(to_round), state.rounding, halves(params)
+            places.unflatten(to_round), state.rounding, halves(params), **{gates.KEYWORD: gate}
         )
-        pairs = zip(exact, trees.flatten(moves).leaves, strict=True)
-        results = [u if move is None else move for u, move in pairs]
-        return treedef.unflatten(results), RoundingState(inner_state, kept)
+        pairs = zip(exact, places.flatten(moves), strict=True)
+        results = [step if move is None else move for step, move in pairs]
+        return places.unflatten(results), RoundingState(new, kept)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -6,18 +6,19 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from optx.base import trees
+from optx.base import checks, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import spec_of
+from optx.base.traits import traits_of
+from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, line_up
-from optx.engine.state import is_rule_state
 from optx.wrappers import inner
-from optx.wrappers.states import takes_gate
 
 
+@transformation
 def shard_state(
     tx: optax.GradientTransformation, mesh: Mesh | AbstractMesh, axis: str
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation[Any]:
     """Keep 1/N of the state on each of the N devices along a mesh axis.
 
     This is stage 1 of Rajbhandari et al., "ZeRO" (2020). Each buffer is split on its first
@@ -26,8 +27,8 @@ def shard_state(
     and the state's structure are those of `tx`.
 
     On an explicit mesh, parameters may also be sharded along other axes. On an automatic one, where
-    traced arrays don't show their sharding, they are taken to be replicated. A `tx` that mixes a
-    tensor's rows and columns, such as Adafactor or Muon, needs an automatic mesh.
+    traced arrays don't show their sharding, they are taken to be replicated. A stock Optax `tx`
+    that mixes a tensor's rows and columns, such as its Adafactor, needs an automatic mesh.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optx
@@ -36,7 +37,7 @@ def shard_state(
         >>> tx.init(jnp.ones((64, 3))).slots["mu"].sharding.spec[0]
         'data'
     """
-    tx = inner.checked(tx)
+    tx = checks.init_and_update("tx", tx)
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh is {mesh!r}; pass a jax.sharding.Mesh.")
     if axis not in mesh.axis_names:
@@ -61,14 +62,17 @@ def shard_state(
     def whole(tree: Any) -> Any:
         return jax.tree.map(lambda x: place(x, ()), tree)
 
-    def split_buffers(node: Any) -> Any:
-        # Vectors with an entry a leaf stay whole, as counters do.
-        if is_rule_state(node):
-            return type(node)(*whole(node[:3]), *jax.tree.map(split, node[3:]))
-        return whole(node) if takes_gate(node) else split(node)
+    def split_part(part: Any) -> Any:
+        declared = traits_of(part)
+        if not declared.native:
+            return split(part)
+        # Counters, and vectors with an entry a leaf, stay whole.
+        large = (*(declared.inner or ()), *(declared.buffers or ()))
+        fields = part._asdict().items()
+        return type(part)(*(split_state(x) if name in large else whole(x) for name, x in fields))
 
     def split_state(state: Any) -> Any:
-        return jax.tree.map(split_buffers, state, is_leaf=takes_gate)
+        return jax.tree.map(split_part, state, is_leaf=lambda node: traits_of(node).native)
 
     def split_dense(tree: Any) -> Any:
         def enter(x: Any) -> Any:
@@ -82,7 +86,7 @@ def shard_state(
     def gathered(update: Any, leaf: Leaf) -> Any:
         if not (isinstance(update, jax.Array) and is_inexact(update)):
             return update
-        homes = (x for x in (leaf.param, leaf.given) if isinstance(x, jax.Array))
+        homes = (x for x in (leaf.param, leaf.as_passed) if isinstance(x, jax.Array))
         return place(update, next(map(spec_of, homes), ()))
 
     def on_mesh(x: Any) -> Any:
@@ -95,12 +99,14 @@ def shard_state(
 
     def init(params: Any) -> Any:
         # Jitted, so that no device ever holds the whole state.
-        return jax.jit(lambda p: split_state(inner.init(tx, p)))(jax.tree.map(on_mesh, params))
+        return jax.jit(lambda p: split_state(inner.init(tx, p, "shard_state")))(
+            jax.tree.map(on_mesh, params)
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        leaves, treedef = line_up(updates, params)
+        leaves, places = line_up(updates, params)
         updates, state = inner.run(tx, split_dense(updates), state, split_dense(params), extra)
-        results = map(gathered, trees.flatten(updates).leaves, leaves)
-        return treedef.unflatten(results), split_state(state)
+        results = map(gathered, places.flatten(updates), leaves)
+        return places.unflatten(results), split_state(state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

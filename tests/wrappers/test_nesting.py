@@ -141,8 +141,8 @@ def test_a_leaf_missing_for_a_whole_window_touches_nothing_else(piece):
 def test_accumulate_beside_a_stock_piece_keeps_a_window_that_ends_on_none():
     tx = optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.accumulate(optax.sgd(1.0), 2)))
     assert_array_equal(train(tx, PARAMS, [PARAMS, MISSING, MISSING, PARAMS])[0]["t"], 0)
-    with pytest.raises(ValueError, match=r"'t' is None.*product"):
-        train(optx.accumulate(tx, 2), PARAMS, [MISSING])
+    grads = [PARAMS, MISSING, MISSING, MISSING]
+    assert_array_equal(train(optx.accumulate(tx, 2), PARAMS, grads)[0]["t"], 1 - 1 / 4)
 
 
 @pytest.mark.parametrize("labels", [{"x": "rest", "t": "own"}, {"x": {"b": "rest"}, "t": "own"}])

@@ -1,0 +1,212 @@
+"""What each type of state declares about the transformation that keeps it.
+
+A chain of Optax's hides its stages, but their states lie open. A wrapper therefore learns what it
+wraps from the state.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Kind = TypeVar("Kind", bound=type)
+
+
+class SlotTraits(NamedTuple):
+    """One slot of a rule: whether its tree mirrors the parameters, and `Slot.meaning`."""
+
+    name: str
+    mirrors: bool
+    meaning: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """The arguments of `declare`, which describes them."""
+
+    native: bool = True
+    scope: str | None = "element"
+    lazy: bool = False
+    gated: bool = False
+    delays: bool = False
+    rounds: bool = False
+    has_rate: bool = False
+    own_shapes: bool = False
+    inner: tuple[str, ...] | None = ()
+    buffers: tuple[str, ...] | None = ()
+    slots: tuple[SlotTraits, ...] = ()
+    metrics: Callable[[Any], Mapping[str, Any]] | None = None
+    revise: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
+    rate_factor: Callable[[Any], Any] | None = None
+    stepped: Callable[[Any], Any] | None = None
+    evaluate: Callable[[Any, Any], Any] | None = None
+    restore_leaves: Callable[[Any, Any, Mapping[str, Any]], Any] | None = None
+
+
+def _count(state: Any) -> dict[str, Any]:
+    return {"step": state.count} if "count" in getattr(state, "_fields", ()) else {}
+
+
+FOREIGN = Traits(native=False, scope=None, inner=None, buffers=None, metrics=_count)
+"""What is assumed of a state that declares nothing. None stands for "any field"."""
+
+
+@functools.singledispatch
+def traits_of(state: Any) -> Traits:
+    """What the type of `state` has declared."""
+    return FOREIGN
+
+
+def declare(**traits: Any) -> Callable[[Kind], Kind]:
+    """A decorator with which a state's `NamedTuple` tells wrappers what its transformation is.
+
+    Args:
+        **traits: Any of the following. Fields are given by name.
+
+    | Trait | Default | Meaning |
+    |---|---|---|
+    | `native` | True | It takes None, sparse and 16-bit gradients as they are |
+    | `scope` | "element" | "row", "matrix" or "tensor" if joining leaves changes the result |
+    | `lazy` | False | It acts on only the listed rows, so rows must stay sparse |
+    | `gated` | False | It reads the gate among its extra arguments |
+    | `delays` | False | An update may come on a later call than its gradient |
+    | `rounds` | False | It has to see 16-bit parameters as they are |
+    | `has_rate` | False | It takes `rate_scale` |
+    | `own_shapes` | False | Its gradients don't have the structure of its parameters |
+    | `inner` | () | The fields that hold a wrapped state, or a mapping of groups to states |
+    | `buffers` | () | The fields whose arrays grow with the model, and can be sharded |
+    | `metrics` | None | `state ↦ {key: scalar}` for `optx.metrics` |
+    | `revise` | None | `(state, metrics of the inner states) ↦ metrics` |
+    | `rate_factor` | None | `state ↦` what it multiplies the rate of earlier stages by |
+    | `stepped` | None | `state ↦` whether the last call was a real step |
+    | `evaluate` | None | `(state, params) ↦` the weights for `optx.eval_params` |
+    | `restore_leaves` | None | `(new, old, {path: keep}) ↦` the state with some leaves undone |
+
+    Examples:
+        >>> from typing import Any, NamedTuple
+        >>> import optx
+        >>> @optx.declare(inner=("inner",), metrics=lambda state: {"calls": state.calls})
+        ... class CountingState(NamedTuple):
+        ...     calls: Any
+        ...     inner: Any
+        >>> optx.metrics(CountingState(3, ()))
+        {'calls': 3}
+    """
+    declared = Traits(**traits)
+
+    def register(kind: Kind) -> Kind:
+        for field in (*(declared.inner or ()), *(declared.buffers or ())):
+            if field not in getattr(kind, "_fields", ()):
+                raise ValueError(f"{kind.__name__} has no field {field!r}; name one that it has.")
+        traits_of.register(kind, lambda state: declared)
+        return kind
+
+    return register
+
+
+def redeclared(kind: Kind, **changes: Any) -> Kind:
+    """A state type with the fields of `kind`, for traits that depend on a part's arguments."""
+    usual = traits_of.dispatch(kind)(None)
+    different = {name: value for name, value in changes.items() if getattr(usual, name) != value}
+    return _subclass(kind, tuple(sorted(different.items()))) if different else kind
+
+
+@functools.cache
+def _subclass(kind: type, changes: tuple[tuple[str, Any], ...]) -> Any:
+    members = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "__reduce__": lambda state: (_unpickled, (kind, changes, tuple(state))),
+    }
+    traits = vars(traits_of.dispatch(kind)(None)) | dict(changes)
+    return declare(**traits)(type(kind.__name__, (kind,), members))
+
+
+def _unpickled(kind: type, changes: tuple[tuple[str, Any], ...], fields: tuple[Any, ...]) -> Any:
+    return _subclass(kind, changes)(*fields)
+
+
+def is_part(node: Any) -> bool:
+    """Whether `node` is one transformation's state, and not a container of several."""
+    return hasattr(node, "_fields") or (type(node) is tuple and not node)
+
+
+def stages(state: Any) -> list[Any]:
+    """The states of the stages of a chain, in order, or just `state`."""
+    if type(state) is tuple and state:
+        return [stage for item in state for stage in stages(item)]
+    return [state]
+
+
+def wrapped(part: Any) -> list[Any]:
+    """What `part` wraps: each item is a state, or a mapping of groups to states."""
+    fields = traits_of(part).inner
+    if fields is not None:
+        return [getattr(part, field) for field in fields]
+    contents = list(part) if is_part(part) else part
+    return [node for node in jax.tree.leaves(contents, is_part) if is_part(node)]
+
+
+def parts(state: Any) -> Iterator[Any]:
+    """Every transformation's state in `state`, from the outside in."""
+    for part in stages(state):
+        yield part
+        for inside in wrapped(part):
+            for inner in inside.values() if isinstance(inside, Mapping) else [inside]:
+                yield from parts(inner)
+
+
+def any_part(state: Any, *traits: str) -> bool:
+    """Whether any part of `state` declares one of `traits`."""
+    return any(getattr(traits_of(part), trait) for part in parts(state) for trait in traits)
+
+
+def stepped(state: Any) -> jax.Array | None:
+    """Whether the call that gave `state` was a real step; None if every call is."""
+    flags = []
+    for part in stages(state):
+        if own := traits_of(part).stepped:
+            flags.append(own(part))
+        for inside in wrapped(part):
+            groups = inside.values() if isinstance(inside, Mapping) else [inside]
+            each = [stepped(group) for group in groups]
+            if each and all(flag is not None for flag in each):
+                flags.append(jnp.any(jnp.array(each)))
+    return jnp.all(jnp.array(flags)) if flags else None
+
+
+def evaluated(state: Any, params: Any) -> Any:
+    """`params` as each part of `state` would have them evaluated."""
+    for part in stages(state):
+        if evaluate := traits_of(part).evaluate:
+            params = evaluate(part, params)
+            continue
+        for inside in wrapped(part):
+            for inner in inside.values() if isinstance(inside, Mapping) else [inside]:
+                params = evaluated(inner, params)
+    return params
+
+
+def _injected_rate(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
+    rate = state.hyperparams.get("learning_rate")
+    return inside if rate is None else {"learning_rate": rate} | inside
+
+
+# The states of Optax's about which more is known than FOREIGN says.
+_STOCK: dict[type, dict[str, Any]] = {
+    optax.PartitionState: {"inner": ("inner_states",)},
+    optax.InjectHyperparamsState: {"revise": _injected_rate},
+    optax.InjectStatefulHyperparamsState: {"revise": _injected_rate},
+    optax.MultiStepsState: {"stepped": lambda state: state.mini_step == 0},
+    optax.ApplyIfFiniteState: {"stepped": lambda state: state.last_finite},
+    optax.LookaheadState: {"own_shapes": True},
+    optax.contrib.DifferentiallyPrivateAggregateState: {"own_shapes": True},
+    optax.contrib.ReduceLROnPlateauState: {"rate_factor": lambda state: state.scale},
+    optax.contrib.ScheduleFreeState: {"evaluate": optax.contrib.schedule_free_eval_params},
+}
+for _kind, _known in _STOCK.items():
+    declare(**vars(FOREIGN) | _known)(_kind)

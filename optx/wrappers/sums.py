@@ -1,0 +1,69 @@
+"""The buffers of `accumulate`, which also record where a window has had gradients.
+
+A sum starts at -0.0, and anything added leaves another value.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx.base.noise import straight_through
+from optx.base.numerics import is_inexact, wide_dtype
+from optx.base.placement import filled_like
+from optx.base.rows import IndexedSlices, put_rows, take_rows
+from optx.engine.gradients import scaled, zero_unless
+
+_UNTOUCHED = -0.0
+
+
+def empty(param: Any) -> jax.Array | None:
+    """The sum of no gradients, if `param` is trained."""
+    return filled_like(param, _UNTOUCHED, wide_dtype([param])) if is_inexact(param) else None
+
+
+def weighted(grad: Any, weight: jax.Array | None) -> Any:
+    """`weight·grad`. At weight 0 it is zero even if `grad` is NaN."""
+    return grad if weight is None else zero_unless(weight != 0, scaled(grad, weight))
+
+
+@jax.jit
+def added(old: Any, grad: Any, weight: Any, first: jax.Array, real: Any, keep: Any) -> Any:
+    """`old` plus `weight·grad`, or that alone if it is the `first` of a window.
+
+    `real` says whether there is a gradient at all, and `keep` whether the call counts; None is yes.
+    """
+    if old is None:
+        return None
+    # Overwriting, where a multiply by zero would not, keeps a NaN from outliving its window.
+    total = jnp.where(first, _UNTOUCHED, old)
+    if grad is not None:
+        more = _plus(total, weighted(grad, weight))
+        for flag in (real, None if weight is None else weight != 0):
+            more = more if flag is None else jnp.where(flag, more, total)
+        total = more
+    return total if keep is None else jnp.where(keep, total, old)
+
+
+def _plus(total: jax.Array, grad: Any) -> jax.Array:
+    if not isinstance(grad, IndexedSlices):
+        return _touched(total + jnp.asarray(grad, total.dtype))
+    grad = grad.merged()
+    rows = take_rows(total, grad.indices) + grad.values.astype(total.dtype)
+    return put_rows(total, grad.indices, _touched(rows))
+
+
+def _touched(x: jax.Array) -> jax.Array:
+    """`x` with -0.0 made 0.0, in value only."""
+    return straight_through(jnp.where(x == 0, 0, x), x)
+
+
+def is_touched(total: jax.Array) -> jax.Array:
+    """Where anything was added."""
+    return (total != 0) | ~jnp.signbit(total.real)
+
+
+def touched_rows(total: jax.Array) -> jax.Array:
+    """Each row's index if anything was added to it, and otherwise padding."""
+    listed = is_touched(total).any(tuple(range(1, total.ndim)))
+    return jnp.where(listed, jnp.arange(len(total)), len(total))
