@@ -21,6 +21,10 @@ OPTIMIZERS = [
 ]
 # These have no `scale_by_*` piece, and the costlier suites leave them to the ones above.
 MORE_OPTIMIZERS = [
+    "adafactor",
+    "lamb",
+    "rowwise_adagrad",
+    "schedule_free_adamw",
     "adamax",
     "lion",
     "nadam",

@@ -7,28 +7,35 @@ rows alone; `optx.optimizer` describes them. Configs can name whatever is listed
 from optx.optimizers.averaged_squares import adadelta, rmsprop
 from optx.optimizers.bounded import adabound
 from optx.optimizers.evolved_sign import lion
+from optx.optimizers.factored import adafactor
 from optx.optimizers.heavy_ball import sgd
 from optx.optimizers.infinity_norm import adamax
 from optx.optimizers.moments import adam, adamw, amsgrad
 from optx.optimizers.nesterov import nadam, nadamw
 from optx.optimizers.rectified import radam
+from optx.optimizers.schedule_free import schedule_free_adamw
 from optx.optimizers.sign import addsign, powersign
-from optx.optimizers.summed_squares import adagrad
+from optx.optimizers.summed_squares import adagrad, rowwise_adagrad
+from optx.optimizers.trust_ratio import lamb
 
 __all__ = [
     "adabound",
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
     "adamw",
     "addsign",
     "amsgrad",
+    "lamb",
     "lion",
     "nadam",
     "nadamw",
     "powersign",
     "radam",
     "rmsprop",
+    "rowwise_adagrad",
+    "schedule_free_adamw",
     "sgd",
 ]

@@ -10,7 +10,8 @@ from optx.base.numerics import abs_sq, safe_divide, safe_sqrt
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
-from optx.optimizers.heavy_ball import momentum_options, with_momentum
+from optx.optimizers.aliases import either
+from optx.optimizers.heavy_ball import momentum_options, trace_slot, with_momentum
 from optx.optimizers.summed_squares import over_root
 
 
@@ -35,7 +36,7 @@ def rmsprop_rule(
     rate_inside = rate_inside and momentum is not None
     return Rule(
         _rmsprop,
-        slots if momentum is None else {**slots, "trace": Slot()},
+        slots if momentum is None else {**slots, "trace": trace_slot(rate_inside)},
         scope="element",
         applies_rate=rate_inside,
         decay=checks.scheduled("decay", decay, "[0, 1)" if bias_correction else "[0, 1]"),
@@ -200,10 +201,7 @@ def adadelta(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.003  0.003]
     """
-    if weight_decay_mask is not None:
-        if mask is not None:
-            raise ValueError("mask and weight_decay_mask are the same argument; pass only one.")
-        mask = weight_decay_mask
+    mask = either(mask=mask, weight_decay_mask=weight_decay_mask)
     rule = adadelta_rule(rho, eps)
     return optimizer(
         rule,

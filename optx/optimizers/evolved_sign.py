@@ -7,7 +7,7 @@ from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
-from optx.base.trees import Mask
+from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
 from optx.engine.slots import checked_dtype
@@ -44,6 +44,9 @@ def lion(
     *,
     lazy: bool = False,
     state_dtype: StateDtype = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+    stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
     """Lion, from Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).
 
@@ -52,6 +55,8 @@ def lion(
 
     It keeps one slot to Adam's two. Start from a rate 3 to 10 times below AdamW's, and a decay as
     many times above.
+
+    `optx.optimizer` describes `cautious` and `cautious_decay`. Only `cautious` needs `stacked`.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -69,4 +74,7 @@ def lion(
         decay="decoupled",
         lazy=lazy,
         state_dtype=state_dtype,
+        stacked=stacked,
+        cautious=cautious,
+        cautious_decay=cautious_decay,
     )

@@ -31,12 +31,17 @@ def momentum_rule(
     dtype = checked_dtype("accumulator_dtype", accumulator_dtype, FLOAT_DTYPES)
     return Rule(
         with_momentum,
-        {} if momentum is None else {"trace": Slot(dtype=dtype)},
+        {} if momentum is None else {"trace": trace_slot(rate_inside, dtype)},
         scope="element",
         applies_rate=rate_inside,
         **momentum_options(momentum, nesterov, rate_inside),
         dampening=checks.scheduled("dampening", dampening, "[0, 1]"),
     )
+
+
+def trace_slot(rate_inside: bool, dtype: Any = None) -> Slot:
+    """A momentum buffer, which means another thing with the rate inside it."""
+    return Slot(dtype=dtype, meaning="with the rate inside" if rate_inside else None)
 
 
 def momentum_options(momentum: Any, nesterov: bool, rate_inside: bool) -> dict[str, Any]:

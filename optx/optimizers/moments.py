@@ -8,7 +8,7 @@ from jax import Array
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.numerics import over_eps, safe_sqrt
-from optx.base.trees import Mask
+from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.engine.slots import checked_dtype
@@ -149,12 +149,17 @@ def adamw(
     nesterov: bool = False,
     lazy: bool = False,
     state_dtype: StateDtype = None,
+    cautious: bool = False,
+    cautious_decay: bool = False,
+    stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
     """`adam` with decoupled weight decay.
 
         p ← p - lr·(m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p)
 
     From Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (2019).
+
+    `optx.optimizer` describes `cautious` and `cautious_decay`. Only `cautious` needs `stacked`.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -172,6 +177,9 @@ def adamw(
         decay="decoupled",
         lazy=lazy,
         state_dtype=state_dtype,
+        stacked=stacked,
+        cautious=cautious,
+        cautious_decay=cautious_decay,
     )
 
 

@@ -98,3 +98,60 @@ def scale_by_adagrad(
     """
     rule = adagrad_rule(initial_accumulator_value, eps)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
+
+
+def rowwise_adagrad_rule(
+    initial_accumulator_value: Scalar = 0.0, eps: ScalarOrSchedule = 1e-8
+) -> Rule:
+    """s ← s + the mean of g² over the row; d = g / (√s + eps)."""
+    initial = checks.number("initial_accumulator_value", initial_accumulator_value)
+    slot = Slot(initial, nonnegative=True, shape=_one_a_row)
+    return Rule(
+        _rowwise_adagrad, {"row_squares": slot}, scope="row", eps=checks.scheduled("eps", eps)
+    )
+
+
+def _one_a_row(rows: int, columns: int) -> tuple[int]:
+    return (rows,)
+
+
+def _rowwise_adagrad(g: Array, slots: Slots, step: Step, eps: Scalar) -> Array:
+    slots.row_squares += abs_sq(g).sum(1) / max(g.shape[1], 1)
+    return over_root(g, slots.row_squares[:, None], eps, eps_in_sqrt=False)
+
+
+@transformation
+def rowwise_adagrad(
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.0,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Mask | None = None,
+    lazy: bool = True,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """Adagrad with one number for each row, as FBGEMM has it for large embedding tables.
+
+        s ← s + the mean of |g|² over the row
+        p ← p - lr·g / (√s + eps)
+
+    A row is one index of the first axis. It is lazy by default, so a sparse gradient changes and
+    decays only its rows. s is so small that it stays in float32 under any `state_dtype`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.ones((1, 2)), optx.rowwise_adagrad(0.5)
+        >>> updates, _ = tx.update(jnp.array([[1.0, -7.0]]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [[-0.1  0.7]]
+    """
+    rule = rowwise_adagrad_rule(initial_accumulator_value, eps)
+    return optimizer(
+        rule,
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )
