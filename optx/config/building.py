@@ -83,13 +83,7 @@ def build(
     document: files.Document, epochs: int | None, step_each_epoch: int | None
 ) -> tuple[Chain, Run]:
     """The chain that `document` describes, and the run with its warnings."""
-    length = files.copied(Entry("epochs", epochs))
-    length = document.setting("epoch_num") if epochs is None else length
-    per_epoch = files.copied(Entry("step_each_epoch", step_each_epoch))
-    run = Run(_count(length), _count(per_epoch))
-    if (run.epochs or 1) * (run.step_each_epoch or 1) >= 2**31:
-        raise per_epoch.refusal(f"with {run.epochs} epochs that overflows the 32-bit step count")
-
+    run = run_of(epochs, step_each_epoch, document.setting("epoch_num") if epochs is None else None)
     run.warnings += dialects.check(document, run.step_each_epoch)
 
     section = document.section.section()
@@ -109,6 +103,16 @@ def build(
     if groups and None in groups.chains.values():
         chain = chain._replace(tx=groups.without_frozen(chain.tx))
     return chain, run
+
+
+def run_of(epochs: int | None, step_each_epoch: int | None, epoch_num: Entry | None = None) -> Run:
+    """The checked length of training. A file's `epoch_num` stands in for `epochs`."""
+    length = epoch_num or files.copied(Entry("epochs", epochs))
+    per_epoch = files.copied(Entry("step_each_epoch", step_each_epoch))
+    run = Run(_count(length), _count(per_epoch))
+    if (run.epochs or 1) * (run.step_each_epoch or 1) >= 2**31:
+        raise per_epoch.refusal(f"with {run.epochs} epochs that overflows the 32-bit step count")
+    return run
 
 
 def _count(entry: Entry | None) -> int | None:

@@ -1,19 +1,21 @@
-"""Say what a config builds."""
+"""Say what a config builds, or what a transformation is made of."""
 
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
-from optx.base import trees
+from optx.base import matrices, trees
 from optx.base.checks import Schedule
 from optx.base.numerics import is_inexact
-from optx.config import files, rates
-from optx.config.building import Groups, build
+from optx.base.values import Value
+from optx.config import files, printing, rates, recipes
+from optx.config.building import Groups, build, optimizer_of, run_of
 from optx.config.calls import Call, as_schedule
 from optx.config.paddleocr_schedules import Curve
 from optx.config.stages import Chain
@@ -21,15 +23,17 @@ from optx.config.stages import Chain
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """What a config builds. Print it, or read its fields, which are plain data.
+    """What a config or a transformation does. Print it, or read its fields, which are plain data.
 
     Attributes:
         epochs: As given, or from the file; None if neither.
         step_each_epoch: As given.
         steps: The steps that `rates` covers: the run's, or a guess if its length is unknown.
         chain: Each stage's `name` and `arguments`, in the order that a gradient meets them. A
-            wrapper covers the stages after it. `optx.groups` has `groups`, each with a `pattern`
-            and a `chain` (None if frozen). Given parameters, groups and masks have `leaves`.
+            config's wrapper covers the stages after it; a transformation's has its own under the
+            argument `tx`. `optx.groups` has `groups`, each with a `pattern` and a `chain` (None
+            if frozen). Given parameters, groups and masks have `leaves`, and a matrix optimizer
+            has `treatments`, by path.
         rates: For each learning rate, its `key` in the config, its turning `points` (`step` and
             `rate`), and whether those are `complete`.
         warnings: The keys that have no effect.
@@ -68,7 +72,7 @@ class Explanation:
         else:
             yield f"Run: length not given; showing {self.steps:,} steps"
         yield from ("", "Chain, in the order that a gradient meets it:")
-        yield from _chain_lines(self.chain, "  ")
+        yield from printing.chain_lines(self.chain, "  ")
         for rate in self.rates:
             yield from ("", f"Rate at its turning points ({rate['key']}):")
             yield f"  {'step':>11}  {'epoch' if self.step_each_epoch else '':>9}  rate"
@@ -86,15 +90,16 @@ class Explanation:
 
 
 def explain(
-    config: files.Config,
+    config: files.Config | optax.GradientTransformation,
     epochs: int | None = None,
     step_each_epoch: int | None = None,
     params: Any = None,
 ) -> Explanation:
-    """Describe what `build_optimizer` makes of the same arguments, as `optx explain` does.
+    """Describe a transformation, or what `build_optimizer` makes of a config.
 
     Given `params`, which may be shapes from `jax.eval_shape`, it also shows the leaves that each
-    group and mask took and the size of the state, without allocating it.
+    group and mask took, how a matrix optimizer treats each leaf, and the size of the state,
+    without allocating it. Parts of Optax keep no arguments, so only their names show.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -103,18 +108,28 @@ def explain(
         >>> described = optx.explain(config, params=params)
         >>> described.chain[0]["arguments"]["mask"]["leaves"], described.state_bytes
         (['kernel'], 8016)
+        >>> tx = optx.chain(optx.clip(1.0), optx.adamw(0.001))
+        >>> [stage["name"] for stage in optx.explain(tx).chain]
+        ['optx.clip', 'optx.adamw']
     """
-    chain, run = build(files.read(config), epochs, step_each_epoch)
-    found = {rate.path: rate for rate in _rates(chain)}
+    if isinstance(config, Value) and config.call and config.call.function is optimizer_of:
+        config, *length = config.call.args
+        epochs, step_each_epoch = epochs or length[0], step_each_epoch or length[1]
+    if isinstance(config, optax.GradientTransformation):
+        tx, calls, run = config, recipes.stages(config), run_of(epochs, step_each_epoch)
+        found = _by_unique_path(recipes.rates(calls))
+    else:
+        chain, run = build(files.read(config), epochs, step_each_epoch)
+        tx, calls, found = chain.tx, chain.calls, {rate.path: rate for rate in _rates(chain)}
     schedules = {key: as_schedule(rate.result) for key, rate in found.items()}
     steps = (run.epochs or 0) * (run.step_each_epoch or 0) or _horizon(list(found.values()))
-    size = None if params is None else _state_bytes(chain, params)
+    size = None if params is None else _state_bytes(tx, params)
     count = sum(math.prod(np.shape(x)) for x in jax.tree.leaves(params) if is_inexact(x))
     return Explanation(
         epochs=run.epochs,
         step_each_epoch=run.step_each_epoch,
         steps=steps,
-        chain=_data(chain.calls, params),
+        chain=_data(calls, params),
         rates=[{"key": key, **_points(schedule, steps)} for key, schedule in schedules.items()],
         warnings=run.warnings,
         parameters=None if params is None else count,
@@ -128,6 +143,13 @@ def _rates(chain: Chain) -> Iterator[Call]:
     for made in chain.calls:
         if isinstance(made.result, Groups):
             yield from (inner.rate for inner in made.result.chains.values() if inner)
+
+
+def _by_unique_path(calls: Iterable[Call]) -> dict[str, Call]:
+    found: dict[str, Call] = {}
+    for made in calls:
+        found[f"{made.path} ({len(found) + 1})" if made.path in found else made.path] = made
+    return found
 
 
 def _horizon(schedules: list[Call]) -> int:
@@ -149,13 +171,13 @@ def _points(schedule: Schedule, steps: int) -> dict[str, Any]:
     return {"points": points, "complete": complete}
 
 
-def _state_bytes(chain: Chain, params: Any) -> int:
+def _state_bytes(tx: optax.GradientTransformation, params: Any) -> int:
     # Only arrays can be traced, and a model may hold other leaves too.
     _, leaves, treedef = trees.flatten(params)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "dtype")}
 
     def init(arrays: dict[int, Any]) -> Any:
-        return chain.tx.init(treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]))
+        return tx.init(treedef.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]))
 
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(init, arrays)))
 
@@ -182,7 +204,14 @@ def _data(value: Any, params: Any) -> Any:
         if key.endswith("mask") and isinstance(argument, Call) and params is not None:
             taken = trees.selected(argument.result, params)
             data["arguments"][key]["leaves"] = _paths(params, taken)
+    if "matrices" in value.arguments and params is not None:
+        data["treatments"] = _treatments(value.arguments, params)
     return data
+
+
+def _treatments(arguments: dict[str, Any], params: Any) -> dict[str, str]:
+    texts = matrices.describe(params, stacked=arguments["stacked"], matrices=arguments["matrices"])
+    return {path: x for path, x in zip(trees.flatten(params).paths, texts, strict=True) if x}
 
 
 def _group(groups: Groups, name: str, params: Any) -> dict[str, Any]:
@@ -194,37 +223,3 @@ def _group(groups: Groups, name: str, params: Any) -> dict[str, Any]:
 def _paths(params: Any, taken: list[bool] | None = None) -> list[str]:
     paths, leaves, _ = trees.flatten(params)
     return [p for i, p in enumerate(paths) if is_inexact(leaves[i]) and (not taken or taken[i])]
-
-
-def _chain_lines(chain: list[dict[str, Any]], indent: str) -> Iterator[str]:
-    for number, stage in enumerate(chain, 1):
-        yield from _call_lines(f"{number}. ", stage, indent, indent + "     ")
-
-
-def _call_lines(label: str, data: dict[str, Any], indent: str, inner: str) -> Iterator[str]:
-    yield f"{indent}{label}{data['name']}"
-    for key, value in data["arguments"].items():
-        several = isinstance(value, list) and any(map(_is_call, value))
-        items = {f"{key}[{i}]": x for i, x in enumerate(value)} if several else {key: value}
-        for name, item in items.items():
-            if _is_call(item):
-                yield from _call_lines(f"{name}: ", item, inner, inner + "  ")
-            else:
-                yield f"{inner}{name}: {item}"
-    if "in_steps" in data:
-        yield f"{inner}({', '.join(f'{key}: {n}' for key, n in data['in_steps'].items())})"
-    yield from _leaf_lines(data, inner)
-    for group in data.get("groups", ()):
-        yield f"{inner}{group['pattern']}:{' frozen' if group['chain'] is None else ''}"
-        yield from _leaf_lines(group, inner + "  ")
-        yield from _chain_lines(group["chain"] or [], inner + "  ")
-
-
-def _is_call(value: Any) -> bool:
-    return isinstance(value, dict) and "arguments" in value
-
-
-def _leaf_lines(data: dict[str, Any], indent: str) -> Iterator[str]:
-    if "leaves" in data:
-        yield f"{indent}leaves ({len(data['leaves'])}):"
-        yield from (f"{indent}  {path}" for path in data["leaves"])

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import optx
 from optx import cli
+from optx.compat import torch
 
 SAMPLES = Path(__file__).with_name("samples")
 DETECTOR = str(SAMPLES / "detector.json")
@@ -66,6 +68,38 @@ def test_leaves_and_state_size():
     assert described.parameters == 230
     assert 0 <= described.state_bytes - 110 * 8 < 64  # Two moments, and a few counters.
     assert "stem: frozen" in str(described)
+
+
+def test_a_transformation_shows_its_nested_calls():
+    params = {"stem": jnp.ones(3), "bias": jnp.ones(2), "kernel": jnp.ones(5), "head": jnp.ones(1)}
+    body = torch.AdamW(torch.StepLR(0.1, 60), mask="kernel")
+    head = optx.sgd(optax.linear_schedule(0.5, 0, 9), weight_decay=0.1, mask=lambda params: True)
+    inner = optx.chain(optax.clip(1.0), optx.groups({"stem": None, "head": head}, default=body))
+    tx = optx.chain(optx.accumulate(inner, 2), optx.scale(jnp.float32(0.5)))
+    described = optx.explain(tx, params=params)
+    accumulate, scale = json.loads(json.dumps(described.as_dict()))["chain"]
+    assert (accumulate["arguments"]["every"], scale["name"]) == (2, "optx.scale")
+    clip, groups = accumulate["arguments"]["tx"]
+    assert "clip" in clip["name"]
+    assert [group["leaves"] for group in groups["groups"]] == [
+        ["stem"],
+        ["head"],
+        ["bias", "kernel"],
+    ]
+    assert groups["groups"][2]["chain"][0]["arguments"]["mask"]["leaves"] == ["kernel"]
+    assert {
+        rate["key"]: [point["step"] for point in rate["points"]] for rate in described.rates
+    } == {
+        "head: optx.sgd": [0, 9, 119],
+        "default: optx.compat.torch.AdamW": [0, 59, 60, 119],
+    }
+    assert described.state_bytes == sum(x.nbytes for x in jax.tree.leaves(tx.init(params)))
+    assert "step_size: 60" in str(described)
+
+
+def test_what_a_config_built_is_explained_as_the_config():
+    tx, _ = optx.build_optimizer(DETECTOR, step_each_epoch=10)
+    assert optx.explain(tx) == optx.explain(DETECTOR, step_each_epoch=10)
 
 
 def test_json_has_every_resolved_value(capsys):
