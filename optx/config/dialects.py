@@ -63,7 +63,7 @@ def _check_inner_sections(entry: Entry, holds_patterns: bool = False) -> None:
 
 
 def _torchtitan_sign(document: Document) -> str | None:
-    if document.get("Global"):
+    if document.get("Global") or isinstance(document.section.value.get("lr"), dict):
         return None
     scheduler = document.get("lr_scheduler")
     if isinstance(scheduler, Mapping) and scheduler and scheduler.keys() <= _TORCHTITAN_KEYS:

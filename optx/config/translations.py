@@ -83,7 +83,7 @@ def _arguments(section: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _preset(word: str, family: str, kind: str) -> str | None:
     """The full name of `word` in `family`, or else in the framework that does have it."""
-    others = ("transformers", "paddle") if kind == "optimizer" else ("transformers", "paddleocr")
+    others = ("paddle",) if kind == "optimizer" else ("transformers", "paddleocr")
     found = (names.find(f"{prefix}.{word}", kind) for prefix in (family, *others))
     target = names.find(word, kind) if kind == "regularizer" else next(filter(None, found), None)
     return target and target.name.removeprefix("paddleocr.")

@@ -1,9 +1,11 @@
 """What holds for each name in `optx.compat`: it is a value, and keeps the contracts."""
 
 import inspect
+import os
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -52,6 +54,25 @@ def test_schedules_are_values(module):
     for curve in replay.RECORDED[module]["curves"]:
         if "lambda" not in curve["recipe"]:
             assert_is_a_value(lambda curve=curve: replay.build(module, curve["recipe"]))
+
+
+CONTRACTS = list(optx.testing.CONTRACTS)
+# The presets share one engine, so each tries one contract in turn. EVERY_CONTRACT=1 tries all.
+TRIALS = [
+    (name, contract)
+    for i, name in enumerate(PRESETS)
+    for contract in (CONTRACTS if os.getenv("EVERY_CONTRACT") else [CONTRACTS[i % len(CONTRACTS)]])
+]
+EXTRAS = {"weight_decay": 0.1, "maximize": True, "amsgrad": True, "coeff": 0.1, "norm_type": 3}
+EXTRAS |= {"clipnorm": 9.0, "loss_scale_factor": 2.0, "grad_clip": paddle.ClipGradByValue(9.0)}
+
+
+@pytest.mark.parametrize(("name", "contract"), TRIALS)
+def test_contracts(name, contract):
+    keys = inspect.signature(PRESETS[name]).parameters
+    tx = make(name, **{key: value for key, value in EXTRAS.items() if key in keys})
+    params = {"table": jnp.linspace(-1, 2, 24).reshape(8, 3), "kernel": jnp.eye(2) - 0.25}
+    optx.testing.assert_contracts(tx, params, only=contract)
 
 
 def test_a_cycles_momentum_is_a_value():
