@@ -31,6 +31,7 @@ nav:
   - steps.md
   - groups.md
   - porting.md
+  - huggingface.md
   - config.md
   - scaling.md
   - checkpoints.md

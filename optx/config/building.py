@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from optx import wrappers
 from optx.base import checks, trees, values
 from optx.base.values import Transformation
-from optx.config import dialects, files, stages
+from optx.config import dialects, files, paddleocr_averaging, stages
 from optx.config.calls import Call, as_schedule
 from optx.config.rate_arguments import RATE_KEYS
 from optx.config.sections import ConfigWarning, Entry, Run, Section
@@ -15,12 +15,15 @@ from optx.engine.gradients import line_up
 from optx.wrappers.grouping import DEFAULT, assign, group_name
 
 _WRAPPERS = {  # From the inside out.
+    "log_norms": wrappers.log_norms,
     "kahan": wrappers.kahan,
     "stochastic_rounding": wrappers.stochastic_rounding,
+    "average_weights": wrappers.average_weights,
     "skip_nonfinite": wrappers.skip_nonfinite,
+    "skip_spikes": wrappers.skip_spikes,
     "accumulate": wrappers.accumulate,
 }
-_TOP_KEYS = ("groups", *_WRAPPERS)
+_TOP_KEYS = ("groups", "scale_by_path", *_WRAPPERS)
 _MASK_KEYS = ("mask", *EXEMPTION_KEYS)
 
 
@@ -89,20 +92,39 @@ def build(
     section = document.section.section()
     if entry := section.take("shard_state"):
         raise entry.refusal("a config holds no mesh, so call optx.shard_state on the result")
-    outer = {key: stages.take_wrapper(section, key) for key in _WRAPPERS}
+    outer = {key: stages.take_wrapper(section, wrapper) for key, wrapper in _WRAPPERS.items()}
     if (entry := outer["kahan"]) and outer["stochastic_rounding"]:
         raise entry.refusal("stochastic_rounding is on too, and weights are rounded once; keep one")
-    listed = section.take("groups")
+    if decay := paddleocr_averaging.ema_decay(document, run):
+        if entry := outer["average_weights"]:
+            raise entry.refusal("Global.use_ema is on too; keep one")
+        outer["average_weights"] = Entry("Global.use_ema", decay)
+    listed, factors = section.take("groups"), section.take("scale_by_path")
     if listed is None or not listed.value:
         chain, groups = stages.optimizer(section, run, _TOP_KEYS), None
     else:
         front, groups = stages.clip(section, run), Groups.read(listed, section, run)
         chain = groups.chain(listed).after(front)
+    if factors:
+        _check_updates_may_be_scaled(chain, groups)
+        chain = chain.scaled_by_path(factors, run)
     for key, wrapper in _WRAPPERS.items():
         chain = chain.inside(wrapper, outer[key], run)
     if groups and None in groups.chains.values():
         chain = chain._replace(tx=groups.without_frozen(chain.tx))
     return chain, run
+
+
+def _check_updates_may_be_scaled(chain: Chain, groups: "Groups | None") -> None:
+    chains = filter(None, groups.chains.values()) if groups else [chain]
+    for made in (made for inner in chains for made in inner.calls):
+        for key, instead in {"multi_precision": "kahan", "use_ema": "average_weights"}.items():
+            if made.arguments.get(key):
+                raise (
+                    Entry(made.path, None)
+                    .child(key, True)
+                    .refusal(f"that would miss what scale_by_path does; use {instead} instead")
+                )
 
 
 def run_of(epochs: int | None, step_each_epoch: int | None, epoch_num: Entry | None = None) -> Run:
@@ -130,7 +152,11 @@ class Groups(NamedTuple):
         """The groups under `listed`. The rest of the section, `shared`, is for the other leaves."""
         if not isinstance(listed.value, dict):
             raise listed.refusal("give a mapping from each pattern to a section, or to frozen")
-        patterns, chains, unused = {}, {}, dict(shared.entries)
+        patterns, chains, unused = (
+            {},
+            {},
+            {k: v for k, v in shared.entries.items() if k not in shared.shared},
+        )
         for key, value in listed.value.items():
             key = str(key) if isinstance(key, int) else key
             if not trees.is_patterns(key):
@@ -199,4 +225,6 @@ def _inheriting(entry: Entry, shared: Section) -> Section | None:
     for alike in (RATE_KEYS, DECAY_KEYS, _MASK_KEYS, ("lazy", "lazy_mode")):
         if own.keys() & set(alike):
             inherited = [key for key in inherited if key not in alike]
-    return Section(entry, {k: v for k, v in shared.entries.items() if k in inherited} | own)
+    return Section(
+        entry, {k: v for k, v in shared.entries.items() if k in inherited} | own, set(shared.shared)
+    )

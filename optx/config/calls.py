@@ -22,6 +22,7 @@ _ALIASES = {"lr": "learning_rate", "initial_learning_rate": "learning_rate"}
 _DTYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 _RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
+_PATTERN_MAPPINGS = ("matrices", "factors")
 _MANY_BOUNDARIES = 64
 _FAULTS = (TypeError, ValueError, ArithmeticError, LookupError, AssertionError)
 
@@ -111,6 +112,8 @@ def _leftovers(target: Target, section: Section, run: Run, choices: list[str]) -
         target.function not in paddleocr_schedules.REGULARIZERS
     )
     for key, entry in section.entries.items():
+        if key in section.shared:
+            continue
         guess = closest(str(key), choices, cutoff=0.6)
         nearest = f"the nearest real key is {guess!r}" if guess else ""
         listed = f"the real keys are {', '.join(choices)}" if choices else "it takes no keys"
@@ -137,8 +140,10 @@ def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: An
 
     if key.endswith("mask"):
         return entry.flag() if isinstance(entry.parsed(), bool) else mask(entry)
-    if key in ("exclude", "axis_name"):
+    if key in ("exclude", "axis_name", "stacked", "patterns"):
         return tuple(entry.texts())
+    if key in _PATTERN_MAPPINGS:
+        return {str(k): _as_written(item) for k, item in entry.section().entries.items()}
     if "dtype" in key:
         if entry.word() not in _DTYPES:
             known = [name for name in _DTYPES if key != "state_dtype" or name != "float16"]
@@ -175,6 +180,12 @@ def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: An
     if get_origin(parameter.annotation) in (Sequence, Iterable):
         return [value(item) for item in entry.items()]
     return value(entry)
+
+
+def _as_written(entry: Entry) -> Any:
+    return (
+        list(map(_as_written, entry.items())) if isinstance(entry.value, list) else entry.parsed()
+    )
 
 
 def mask(entry: Entry) -> Call:

@@ -17,7 +17,7 @@ _TRAINING_SETTING = re.compile(
 )
 _PADDLECLAS_KEYS = (("lr", "warmup_start_lr"), ("lr", "by_epoch"), ("regularizer", "coeff"))
 _TORCHTITAN_KEYS = {"warmup_steps", "decay_ratio", "decay_type", "lr_min", "min_lr_factor"}
-_PATTERN_SECTIONS = ("groups", "scale_by_path")
+_PATTERN_SECTIONS = ("groups", "scale_by_path", "matrices")
 
 
 def check(document: Document, step_each_epoch: int | None) -> list[str]:

@@ -22,6 +22,7 @@ MAX_VALUES = 20_000
 
 _TOO_DEEP = f"nesting goes past the limit of {MAX_DEPTH} levels; flatten it"
 _TOO_MANY = f"with aliases expanded, the config passes the limit of {MAX_VALUES:,} values"
+_GLOBAL_KEYS = ("epoch_num", "use_ema", "ema_decay", "ema_decay_type", "ema_gamma")
 _NULLS = ("", "~", "null", "none")
 _DATA_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
 # tomllib takes quadratic time on a long dotted key.
@@ -59,7 +60,11 @@ class Document(NamedTuple):
 
     def essentials(self) -> Any:
         """The parts that describe the optimizer, as a config of plain data."""
-        return {self.section.path: self.section.value} if self.section.path else self.section.value
+        if not self.section.path:
+            return self.section.value
+        given = {key: self.get("Global", key) for key in _GLOBAL_KEYS}
+        settings = {key: x for key, x in given.items() if isinstance(x, str | int | float)}
+        return {self.section.path: self.section.value} | ({"Global": settings} if settings else {})
 
 
 def read(config: Config) -> Document:
@@ -236,7 +241,10 @@ class _YamlReader:
         if _kind(event) == "MappingStart":
             value = _merged(value[::2], value[1::2], where)
         if event.tag and event.tag.removeprefix("tag:yaml.org,2002:") not in _DATA_TAGS:
-            value = _Unusable(f"has the tag {event.tag!r}, but a config is plain data; remove it")
+            value = _Unusable(
+                f"has the tag {event.tag!r}, but a config is plain data; remove it, or quote a "
+                "pattern that starts with !"
+            )
         if event.anchor:
             self._anchors[event.anchor] = value, self._size - before
         return value

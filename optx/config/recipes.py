@@ -24,8 +24,8 @@ def stages(tx: optax.GradientTransformation, path: str = "") -> list[Call]:
     """The calls that made `tx`, with chains flattened. A call's arguments hold those inside it."""
     call = tx.call if isinstance(tx, Value) else None
     if call is None:
-        maker = getattr(tx.update, "__qualname__", "").partition(".")[0] or "another library"
-        return [Call(f"(made by {maker}, which keeps no arguments)", path, {}, tx)]
+        library = getattr(tx.update, "__module__", "").partition(".")[0]
+        return [Call(f"{library}.{_kind(tx.update)} (arguments unknown)", path, {}, tx)]
     if call.function is pieces.chain:
         return [stage for inner in call.args for stage in stages(inner, path)]
     if call.function is wrappers.groups:

@@ -111,6 +111,8 @@ class Section:
 
     source: Entry
     entries: dict[Any, Entry]
+    shared: set[str] = dataclasses.field(default_factory=set)
+    """Keys that have had an effect already, and stay for an optimizer that takes them too."""
 
     def take(self, *spellings: str) -> Entry | None:
         """Use up the entry under any one of `spellings`."""

@@ -1,5 +1,6 @@
 """One optimizer's section: its clip, its penalty, and the optimizer itself."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optx import pieces, wrappers
@@ -35,21 +36,41 @@ class Chain(NamedTuple):
         """This chain in `wrapper`, if `take_wrapper` found an entry for it."""
         if entry is None:
             return self
-        target = Target(f"optx.{wrapper.__name__}", wrapper)
-        if isinstance(entry.value, dict):
-            section = entry.section()
+        target = _own(wrapper)
+        if isinstance(entry.value, Call):  # The argument comes ready from elsewhere in the file.
+            section, given = Section(entry, {}), {_main_argument(target): entry.value}
+        elif isinstance(entry.value, dict) and "name" not in entry.value:
+            section, given = entry.section(), {}
         else:
-            section = Section(entry, {"every": entry} if wrapper is wrappers.accumulate else {})
-        made = calls.call(target, section, run, {"tx": self.tx})
+            section, given = (
+                Section(entry, {key: entry} if (key := _main_argument(target)) else {}),
+                {},
+            )
+        made = calls.call(target, section, run, {"tx": self.tx, **given})
         return Chain(made.result, [made, *self.calls], self.rate)
 
+    def scaled_by_path(self, factors: Entry, run: Run) -> "Chain":
+        """This chain with `scale_by_path` after it."""
+        made = calls.call(_own(pieces.scale_by_path), Section(factors, {"factors": factors}), run)
+        return Chain(in_order(self.tx, made.result), [*self.calls, made], self.rate)
 
-def take_wrapper(section: Section, key: str) -> Entry | None:
-    """A wrapper's entry, unless it is false. It is true, a section, or `accumulate`'s count."""
-    entry = section.take(key)
-    if entry is None or isinstance(entry.value, dict):
+
+def _own(function: Callable[..., Any]) -> Target:
+    return Target(f"optx.{function.__name__}", function)
+
+
+def _main_argument(wrapper: Target) -> str:
+    """The argument that a wrapper needs beside `tx`, such as `every`, or "" if it needs none."""
+    required = (key for key, x in wrapper.parameters.items() if x.default is x.empty)
+    return next((key for key in required if key != "tx"), "")
+
+
+def take_wrapper(section: Section, wrapper: Callable[..., Any]) -> Entry | None:
+    """A wrapper's entry, unless it is false. It is a section, the main argument, or true."""
+    entry, has_argument = section.take(wrapper.__name__), _main_argument(_own(wrapper))
+    if entry is None or (isinstance(entry.value, dict) and "name" not in entry.value):
         return entry
-    if key == "accumulate":
+    if has_argument:
         return None if entry.parsed() is False else entry
     return entry if entry.flag() else None
 
@@ -63,8 +84,11 @@ def clip(section: Section, run: Run) -> Call | None:
     if entry is None:
         return None
     function = pieces.clip_by_norm if each else pieces.clip_by_global_norm
-    limit = entry.number("(0, inf]")
-    return Call(f"optx.{function.__name__}", entry.path, {"max_norm": limit}, function(limit))
+    arguments: dict[str, Any] = {"max_norm": entry.number("(0, inf]")}
+    if each and (stacked := section.entries.get("stacked")):
+        arguments["stacked"] = stacked.texts()
+        section.shared.add("stacked")
+    return Call(f"optx.{function.__name__}", entry.path, arguments, function(**arguments))
 
 
 def optimizer(section: Section, run: Run, other_keys: tuple[str, ...]) -> Chain:
@@ -78,7 +102,7 @@ def optimizer(section: Section, run: Run, other_keys: tuple[str, ...]) -> Chain:
         _paddleocr_specials(target, section)
     if target.family in ("paddleocr", "paddle") and (entry := section.take("grad_clip")):
         raise entry.refusal("use clip_norm for each tensor, or clip_norm_global for all together")
-    front, packing = clip(section, run), take_wrapper(section, "pack")
+    front, packing = clip(section, run), take_wrapper(section, wrappers.pack)
     rate, given = rate_arguments(target, section, run)
     penalty, decay = _decay(target, section, run)
     keys = ("lr", *DECAY_KEYS, *CLIP_KEYS, "pack", *other_keys)
@@ -134,8 +158,7 @@ def _decay(target: Target, section: Section, run: Run) -> tuple[Call | None, dic
             "mask": _mask(target, section),
             "lazy": bool(lazy and lazy.flag()),
         }
-        piece = Target(f"optx.{function.__name__}", function)
-        return calls.call(piece, Section(entry, {}), run, given), {}
+        return calls.call(_own(function), Section(entry, {}), run, given), {}
 
     if entry and callable(calls.unwrapped(strength)):
         check_takes_schedule(target, "weight_decay", entry)

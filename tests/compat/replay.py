@@ -60,7 +60,7 @@ def quick_jit(function):
 
 
 def train(tx, params, gradients):
-    """The parameters after each step."""
+    """The parameters to evaluate after each step."""
 
     @quick_jit
     def step(params, state, grads):
@@ -76,7 +76,7 @@ def train(tx, params, gradients):
     for grads in gradients:
         arrays = {k: g[:2] if isinstance(g, problem.Rows) else g for k, g in grads.items()}
         params, state = step(params, state, arrays)
-        history.append(params)
+        history.append(optx.eval_params(state, params))
     return history
 
 

@@ -64,6 +64,7 @@ TRIALS = [
     for contract in (CONTRACTS if os.getenv("EVERY_CONTRACT") else [CONTRACTS[i % len(CONTRACTS)]])
 ]
 EXTRAS = {"weight_decay": 0.1, "maximize": True, "amsgrad": True, "coeff": 0.1, "norm_type": 3}
+EXTRAS |= {"use_ema": True, "ema_overwrite_frequency": 2}
 EXTRAS |= {"clipnorm": 9.0, "loss_scale_factor": 2.0, "grad_clip": paddle.ClipGradByValue(9.0)}
 
 

@@ -33,7 +33,7 @@ REFUSED = [
     ("torch", "SequentialLR(0.1, [LinearLR(0.1)] * 3, [5, 2])", "milestones is .*rising"),
     ("torch", "clip_grad_norm(1.0, error_if_nonfinite=True)", "error_if_nonfinite.*skip_nonfinite"),
     ("torch", "clip_grad_norm(1.0, norm_type=0)", "norm_type is 0"),
-    ("keras", "Adam(use_ema=True)", "use_ema is True.*incremental_update"),
+    ("keras", "Adam(use_ema=True, gradient_accumulation_steps=2)", "use_ema.*average_weights"),
     ("keras", "Adam(beta_2=1.0)", "beta_2 is 1.0"),
     ("keras", "Adam(epsilon=-1)", "epsilon is -1"),
     ("keras", "Adam(decay=0.1)", "decay"),

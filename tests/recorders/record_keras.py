@@ -33,10 +33,18 @@ RUNS = {
         "SGD(0.1, clipnorm=0.0)",
         "Adam(0.01, loss_scale_factor=128.0, clipvalue=0.004, name='scaled')",
         "Adam(varying(0.01), gradient_accumulation_steps=3, global_clipnorm=0.5, weight_decay=0.3)",
+        "AdamW(0.02, weight_decay=0.3, global_clipnorm=0.5, mask=['large', 'table'])",
+        "SGD(0.05, use_ema=True)",
+        "Adam(0.01, use_ema=True, ema_momentum=0.8, ema_overwrite_frequency=5, weight_decay=0.3)",
     ],
     "faint": ["SGD(0.1, clipnorm=1e-6)", "SGD(0.1, global_clipnorm=1e-6)"],
     "missing": [*DECAYED, *TUNED[:3], "SGD(0.1, global_clipnorm=0.5)"],
-    "sparse": [*DECAYED, *TUNED, *(f"SGD(0.1, {clip})" for clip in CLIPS)],
+    "sparse": [
+        *DECAYED,
+        *TUNED,
+        *(f"SGD(0.1, {clip})" for clip in CLIPS),
+        "SGD(0.05, use_ema=True, ema_momentum=0.7, ema_overwrite_frequency=5)",
+    ],
 }
 SHORT, LONG = range(41), range(0, 100_001, 4999)
 CURVES = {
@@ -62,6 +70,8 @@ REFUSALS = {
         "AdamW(weight_decay=None)",
         "Adagrad(initial_accumulator_value=-1.0)",
         "Adam(gradient_accumulation_steps=1)",
+        "SGD(use_ema=True, ema_momentum=1.5)",
+        "SGD(use_ema=True, ema_overwrite_frequency=2.5)",
         "SGD(CosineDecay(0.1, 0))",
         "SGD(PiecewiseConstantDecay([1, 2], [0.1, 0.2]))",
     ]
@@ -86,12 +96,28 @@ def tensor(grad):
     return None if grad is None else tf.constant(grad)
 
 
+def with_mask(make):
+    """`make` with optx's `mask`, a list of the leaves to decay, as Keras would be told."""
+
+    def optimizer(*args, mask=None, **kwargs):
+        made = make(*args, **kwargs)
+        if mask:
+            made.exclude_from_weight_decay(var_names=[k for k in problem.LEAVES if k not in mask])
+        return made
+
+    return optimizer
+
+
 def train(recipe, start, gradients):
-    optimizer = problem.evaluate(recipe, dict(REAL, varying=Varying))
-    params = {key: keras.Variable(value) for key, value in start.items()}
+    """The weights to evaluate after each step: with `use_ema`, their average."""
+    masked = {name: with_mask(REAL[name]) for name in OPTIMIZERS}
+    optimizer = problem.evaluate(recipe, dict(REAL, **masked, varying=Varying))
+    params = {key: keras.Variable(value, name=key) for key, value in start.items()}
     for grads in gradients:
         optimizer.apply([tensor(grads[key]) for key in params], list(params.values()))
-        yield {key: param.numpy() for key, param in params.items()}
+        copies = [keras.Variable(param.numpy()) for param in params.values()]
+        optimizer.finalize_variable_values(copies)
+        yield {key: copy.numpy() for key, copy in zip(params, copies, strict=True)}
 
 
 def trace(recipe, steps):

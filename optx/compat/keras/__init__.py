@@ -6,9 +6,11 @@ Every optimizer takes these steps in order, each only if its argument is given:
 1. divide g by `loss_scale_factor`;
 2. average g over `gradient_accumulation_steps` calls, which a schedule counts one by one;
 3. clip g by one of `clipnorm` (each tensor), `global_clipnorm` and `clipvalue`;
-4. subtract lr·weight_decay·p beside the optimizer's own step, so decay is always decoupled.
+4. subtract lr·weight_decay·p beside the optimizer's own step, so decay is always decoupled;
+5. with `use_ema`, keep a moving average of the weights, which `optx.eval_params` returns, and
+   move the weights to it every `ema_overwrite_frequency` steps.
 
-`use_ema=True` is refused. Without it, as in Keras, the other `ema_` arguments have no effect.
+`mask`, the leaves to decay, stands in for `exclude_from_weight_decay`.
 """
 
 from optx.compat.keras.optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop

@@ -18,6 +18,7 @@ from optx.compat.arguments import (
     optional_momentum,
     refuse,
 )
+from optx.compat.keras.averaging import with_ema
 
 
 @transformation
@@ -229,9 +230,6 @@ def _adam(beta_1: Any, beta_2: Any, epsilon: Any, amsgrad: bool) -> engine.Rule:
 
 def _optimizer(rule: engine.Rule, given: Mapping[str, Any]) -> Transformation:
     """`rule` with the shared arguments, which `given` holds among an optimizer's own."""
-    if checks.flag("use_ema", given["use_ema"]):
-        remedy = "leave it out, and average the parameters with optax.incremental_update"
-        refuse("use_ema", True, "but a transformation doesn't own the weights", remedy)
     rate = checks.scheduled("learning_rate", given["learning_rate"])
     every = given["gradient_accumulation_steps"]
     accumulates = not checks.is_zero(every)
@@ -246,6 +244,14 @@ def _optimizer(rule: engine.Rule, given: Mapping[str, Any]) -> Transformation:
         shared_count=True,
     )
     tx = in_order(_clip(given), tx)
+    if checks.flag("use_ema", given["use_ema"]):
+        if accumulates:
+            reason = "and with gradient_accumulation_steps Keras also averages between steps"
+            remedy = (
+                f"for one of the same span, use optx.average_weights(tx, ema_momentum**{every})"
+            )
+            refuse("use_ema", True, reason, remedy)
+        tx = with_ema(tx, given["ema_momentum"], given["ema_overwrite_frequency"])
     unscale, factor = None, given["loss_scale_factor"]
     if factor is not None:
         unscale = pieces.scale(1 / checks.number("loss_scale_factor", factor, "(0, inf)"))

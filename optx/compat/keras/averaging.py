@@ -1,0 +1,38 @@
+"""Keras's `use_ema`, on `optx.average_weights`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from optx import wrappers
+from optx.base import checks, traits
+from optx.base.numerics import widen
+from optx.base.rows import densified
+from optx.base.values import Transformation
+from optx.engine.gradients import line_up
+
+
+def with_ema(tx: Transformation, ema_momentum: Any, ema_overwrite_frequency: Any) -> Transformation:
+    """`tx` with an average that starts at the weights after the first step, as Keras's does."""
+    momentum = checks.number("ema_momentum", ema_momentum, "[0, 1]")
+    tx = wrappers.average_weights(tx, lambda step: jnp.where(step == 0, 0.0, momentum))
+    if checks.is_zero(ema_overwrite_frequency):
+        return tx
+    return _overwriting(tx, checks.whole("ema_overwrite_frequency", ema_overwrite_frequency))
+
+
+def _overwriting(tx: Transformation, every: int) -> Transformation:
+    """Replace every so-manyth update by the one that takes the weights to their average."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        leaves, places = line_up(updates, params)
+        updates, state = tx.update(updates, state, params, **extra)
+        is_due = state.average.count % every == 0
+        steps, averages = places.flatten(updates), places.flatten(traits.evaluated(state, params))
+        for i, (leaf, average) in enumerate(zip(leaves, averages, strict=True)):
+            if leaf.grad is not None:
+                jump = (widen(average) - widen(leaf.param)).astype(steps[i].dtype)
+                steps[i] = jnp.where(is_due, jump, densified(steps[i]))
+        return places.unflatten(steps), state
+
+    return Transformation(tx.init, update)
