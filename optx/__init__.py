@@ -23,6 +23,7 @@ from optx.optimizers import (
     amsgrad,
     lamb,
     lion,
+    muon,
     nadam,
     nadamw,
     powersign,
@@ -31,6 +32,8 @@ from optx.optimizers import (
     rowwise_adagrad,
     schedule_free_adamw,
     sgd,
+    soap,
+    soap_muon,
 )
 from optx.pieces import (
     add_decayed_weights,
@@ -103,6 +106,7 @@ __all__ = [
     "lion",
     "log_norms",
     "metrics",
+    "muon",
     "nadam",
     "nadamw",
     "optimizer",
@@ -131,6 +135,8 @@ __all__ = [
     "sign_decay",
     "skip_nonfinite",
     "skip_spikes",
+    "soap",
+    "soap_muon",
     "sparse_grad",
     "sparse_value_and_grad",
     "standardize",

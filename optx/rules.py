@@ -12,7 +12,9 @@ from optx.optimizers.heavy_ball import momentum_rule as momentum
 from optx.optimizers.infinity_norm import adamax_rule as adamax
 from optx.optimizers.moments import adam_rule as adam
 from optx.optimizers.nesterov import nadam_rule as nadam
+from optx.optimizers.orthogonal import muon_rule as muon
 from optx.optimizers.rectified import radam_rule as radam
+from optx.optimizers.rotated import soap_rule as soap
 from optx.optimizers.schedule_free import schedule_free_adamw_rule as schedule_free_adamw
 from optx.optimizers.sign import addsign_rule as addsign
 from optx.optimizers.sign import powersign_rule as powersign
@@ -31,10 +33,12 @@ __all__ = [
     "lamb",
     "lion",
     "momentum",
+    "muon",
     "nadam",
     "powersign",
     "radam",
     "rmsprop",
     "rowwise_adagrad",
     "schedule_free_adamw",
+    "soap",
 ]

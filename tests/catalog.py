@@ -27,9 +27,12 @@ MORE_OPTIMIZERS = [
     "schedule_free_adamw",
     "adamax",
     "lion",
+    "muon",
     "nadam",
     "nadamw",
     "radam",
+    "soap",
+    "soap_muon",
 ]
 RATE = optax.linear_schedule(0.02, 0.01, 10)
 

@@ -35,6 +35,11 @@ class View:
     axes: tuple[str, ...]
     parts: int = 1
 
+    @property
+    def stack_axes(self) -> tuple[int, ...]:
+        """The axes of the leaf that count matrices."""
+        return tuple(i for i, axis in enumerate(self.axes) if axis == STACK)
+
     def shape(self, leaf_shape: Sequence[int]) -> tuple[int, int, int]:
         """The number of matrices, and the rows and columns of each."""
         sizes, groups = self._grouped(leaf_shape)

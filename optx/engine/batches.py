@@ -1,17 +1,19 @@
 """Step the leaves of a rule that isn't elementwise.
 
 The engine decodes their slots, shows the rule its rows, matrices or layers, and encodes the slots
-again. All matrices of one shape are mapped as one batch, so compile time follows the shapes.
+again. All matrices of one shape are mapped as one batch, so compile time follows the shapes, and
+a mesh's devices share that batch out.
 """
 
 import functools
-import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from optx.base.placement import partitioned, spec_of
+from optx.base.spread import Dealer, mesh_of
 from optx.base.storage import Stored
 from optx.engine.leaf import Inputs, OpenLeaf, Outputs, Plan, Shared, run_rule
 from optx.engine.slots import Slots
@@ -26,12 +28,21 @@ class _Arrays(NamedTuple):
 
     g: jax.Array
     param: jax.Array | None
-    slots: dict[str, jax.Array]
+    mirrors: dict[str, jax.Array]
+    """The slots that are shaped like `g`."""
+    own: dict[str, jax.Array]
+    """The slots with a shape of their own."""
     position: jax.Array
     weight_decay: jax.Array | None
+    layer: jax.Array | None = None
 
 
-_Result = tuple[jax.Array, dict[str, jax.Array]]
+class _Result(NamedTuple):
+    """A direction and the new slots, with None for those that the rule left alone."""
+
+    direction: Any
+    mirrors: dict[str, Any]
+    own: dict[str, Any]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -41,77 +52,125 @@ def step_batch(
 ) -> list[Outputs]:
     """The updates and new slots of leaves with views of one shape, or of one leaf with no view."""
     leaves = [OpenLeaf(plan, shared, inputs) for inputs in members]
-    arrays = [
-        _Arrays(
-            leaf.g,
-            leaf.param,
-            {name: getattr(leaf.slots, name) for name in inputs.stored},
-            inputs.index.value,
-            leaf.weight_decay,
-        )
-        for leaf, inputs in zip(leaves, members, strict=True)
-    ]
-    specs = jax.tree.map(lambda x: jax.P(*spec_of(x)), [(x.g, x.slots) for x in arrays])
-    run = _run_once if views[0] is None else functools.partial(_run_mapped, views)
-    shared = shared._replace(rate=leaves[0].rate)
-    results = partitioned(functools.partial(run, plan), shared, arrays, spec=specs)
-    for leaf, (_, slots) in zip(leaves, results, strict=True):
-        for name, value in slots.items():
-            setattr(leaf.slots, name, value)
-    return [leaf.close(direction) for leaf, (direction, _) in zip(leaves, results, strict=True)]
-
-
-def _run(plan: Plan, shared: Shared, batch_axis: str | None, x: _Arrays) -> _Result:
-    step = Step(
-        x.g, shared.counts, x.position, shared.rate, x.param, x.weight_decay, None, batch_axis
+    arrays = [_arrays(plan, shared, *pair) for pair in zip(leaves, members, strict=True)]
+    like = [_Result(x.g, x.mirrors, x.own) for x in arrays]
+    run: Callable[..., list[_Result]] = _run_once
+    if views[0] is not None:
+        run = functools.partial(_run_mapped, views, _axes_of_stack(views[0], arrays[0].g))
+    results = partitioned(
+        functools.partial(run, plan),
+        shared._replace(rate=leaves[0].rate),
+        arrays,
+        spec=jax.tree.map(lambda x: jax.P(*spec_of(x)), like),
     )
-    stored = {name: Stored(value, {}) for name, value in x.slots.items()}
-    direction = run_rule(plan, shared, x.g, Slots(stored, dict(plan.slots), step, x.g.dtype), step)
-    return direction, {name: slot.values for name, slot in stored.items()}
+    for leaf, result in zip(leaves, results, strict=True):
+        for name, value in (result.mirrors | result.own).items():
+            if value is not None:
+                setattr(leaf.slots, name, value)
+    return [leaf.close(result.direction) for leaf, result in zip(leaves, results, strict=True)]
+
+
+def _arrays(plan: Plan, shared: Shared, leaf: OpenLeaf, inputs: Inputs) -> _Arrays:
+    g = leaf.g
+    if plan.first is not None:
+        g = run_rule(plan._replace(update=plan.first), shared, g, leaf.slots, leaf.step)
+    held = [(name, slot) for name, slot in plan.slots if name in inputs.stored]
+    mirrors = {name: getattr(leaf.slots, name) for name, slot in held if not slot.shape}
+    own = {name: getattr(leaf.slots, name) for name, slot in held if slot.shape}
+    return _Arrays(g, leaf.param, mirrors, own, inputs.index.value, leaf.weight_decay)
+
+
+def _axes_of_stack(view: View, g: jax.Array) -> tuple[str, ...]:
+    """The explicit mesh axes that divide a leaf's layers or experts among them."""
+    return tuple(jax.tree.leaves([spec_of(g)[axis] for axis in view.stack_axes]))
+
+
+def _run(plan: Plan, shared: Shared, x: _Arrays) -> _Result:
+    axis = None if x.layer is None else _BATCH
+    step = Step(
+        x.g, shared.counts, x.position, shared.rate, x.param, x.weight_decay, None, axis, x.layer
+    )
+    old = {name: Stored(value, {}) for name, value in (x.mirrors | x.own).items()}
+    new = dict(old)
+    direction = run_rule(plan, shared, x.g, Slots(new, dict(plan.slots), step, x.g.dtype), step)
+    assigned = {name: None if new[name] is old[name] else new[name].values for name in old}
+    mirrors, own = ({name: assigned[name] for name in names} for names in (x.mirrors, x.own))
+    return _Result(direction, mirrors, own)
 
 
 def _run_once(plan: Plan, shared: Shared, arrays: list[_Arrays]) -> list[_Result]:
     (x,) = arrays
     seen = as_rows(x.g.shape) if plan.scope == "row" else x.g.shape
-    result = _run(plan, shared, None, _shown(plan, x, lambda a: a.reshape(seen)))
-    return [_put_back(plan, result, lambda a: a.reshape(x.g.shape))]
+    result = _run(plan, shared, _shown(x, lambda a: a.reshape(seen)))
+    return [_put_back(result, lambda a: a.reshape(x.g.shape))]
 
 
-def _run_mapped(views: Any, plan: Plan, shared: Shared, arrays: list[_Arrays]) -> list[_Result]:
-    stacks = [_stack(plan, view, x) for view, x in zip(views, arrays, strict=True)]
-    if any(stack.weight_decay is not None for stack in stacks):
-        stacks = [x if x.weight_decay is not None else _without_decay(x) for x in stacks]
-    batch = jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
-    result = jax.vmap(functools.partial(_run, plan, shared, _BATCH), axis_name=_BATCH)(batch)
-    ends = list(itertools.accumulate(len(stack.g) for stack in stacks))
+def _run_mapped(
+    views: Any, settled: tuple[str, ...], plan: Plan, shared: Shared, arrays: list[_Arrays]
+) -> list[_Result]:
+    if any(x.weight_decay is not None for x in arrays):
+        arrays = [x if x.weight_decay is not None else _without_decay(x) for x in arrays]
+    stacks = [_stack(view, x) for view, x in zip(views, arrays, strict=True)]
+    mesh = mesh_of(arrays) if plan.scope == "matrix" and arrays[0].g.size else None
+    dealer = Dealer(mesh, len(stacks), len(stacks[0].g), settled if mesh else ())
+    run = functools.partial(_run_dealt, dealer, plan)
+    if plan.coarse and stacks[0].g.dtype == jnp.float32:
+        results = jax.lax.platform_dependent(
+            shared, stacks, cpu=run, default=functools.partial(run, travel=jnp.bfloat16)
+        )
+    else:
+        results = run(shared, stacks)
     return [
-        _put_back(plan, _part(result, start, end), functools.partial(view.join, shape=x.g.shape))
-        for view, x, start, end in zip(views, arrays, [0, *ends[:-1]], ends, strict=True)
+        _put_back(result, functools.partial(view.join, shape=x.g.shape))
+        for view, x, result in zip(views, arrays, results, strict=True)
     ]
 
 
-def _stack(plan: Plan, view: View, x: _Arrays) -> _Arrays:
+def _run_dealt(
+    dealer: Dealer, plan: Plan, shared: Shared, stacks: list[_Arrays], travel: Any = None
+) -> list[_Result]:
+    """Run the rule on each device's share. `g` and the direction `travel` in that dtype."""
+    dtype = stacks[0].g.dtype
+    travel, keeper = travel or dtype, dealer.for_slots()
+
+    def run(shared: Shared, x: _Arrays) -> _Result:
+        result = _run(plan, shared, x._replace(g=x.g.astype(dtype)))
+        return result._replace(direction=result.direction.astype(travel))
+
+    own = jax.tree.map(keeper.deal, *(x.own for x in stacks))
+    grids = jax.tree.map(dealer.deal, *(x._replace(g=x.g.astype(travel), own={}) for x in stacks))
+    mapped = jax.vmap(run, in_axes=(None, 0), axis_name=_BATCH)
+    result = dealer.map(mapped, shared, grids._replace(own=own))
+
+    directions, mirrors = jax.tree.map(dealer.collect, (result.direction, result.mirrors))
+    own = jax.tree.map(lambda grid: [*map(keeper.rested, keeper.collect(grid))], result.own)
+    return [
+        _Result(direction.astype(dtype), _of_leaf(mirrors, i), _of_leaf(own, i))
+        for i, direction in enumerate(directions)
+    ]
+
+
+def _of_leaf(slots: dict[str, Any], i: int) -> dict[str, Any]:
+    return {name: None if stacks is None else stacks[i] for name, stacks in slots.items()}
+
+
+def _without_decay(x: _Arrays) -> _Arrays:
+    return x._replace(weight_decay=jnp.zeros((), x.g.real.dtype))
+
+
+def _stack(view: View, x: _Arrays) -> _Arrays:
     """The leaf's matrices or layers, with the leaf's scalars repeated for each."""
-    x = _shown(plan, x, view.split)
+    x = _shown(x, view.split)
     position, decay = jax.tree.map(lambda a: jnp.full(len(x.g), a), (x.position, x.weight_decay))
-    return x._replace(position=position, weight_decay=decay)
+    return x._replace(position=position, weight_decay=decay, layer=jnp.arange(len(x.g)))
 
 
-def _without_decay(stack: _Arrays) -> _Arrays:
-    return stack._replace(weight_decay=jnp.zeros(len(stack.g), stack.g.real.dtype))
-
-
-def _part(result: _Result, start: int, end: int) -> _Result:
-    return jax.tree.map(lambda stack: stack[start:end], result)
-
-
-def _shown(plan: Plan, x: _Arrays, show: Any) -> _Arrays:
+def _shown(x: _Arrays, show: Any) -> _Arrays:
     """`x` with `show` applied to all that has the leaf's shape."""
-    g, slots = _put_back(plan, (x.g, x.slots), show)
-    return x._replace(g=g, slots=slots, param=None if x.param is None else show(x.param))
+    g, param, mirrors = jax.tree.map(show, (x.g, x.param, x.mirrors))
+    return x._replace(g=g, param=param, mirrors=mirrors)
 
 
-def _put_back(plan: Plan, result: _Result, reshape: Any) -> _Result:
-    (direction, slots), declared = result, dict(plan.slots)
-    slots = {k: reshape(a) if declared[k].shape is None else a for k, a in slots.items()}
-    return reshape(direction), slots
+def _put_back(result: _Result, reshape: Any) -> _Result:
+    direction, mirrors = jax.tree.map(reshape, (result.direction, result.mirrors))
+    return _Result(direction, mirrors, result.own)

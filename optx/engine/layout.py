@@ -9,6 +9,7 @@ import numpy as np
 from optx.base import storage, trees
 from optx.base.numerics import is_inexact, wide_dtype
 from optx.base.placement import filled_like, partitioned, replicated
+from optx.base.spread import at_rest, mesh_of
 from optx.base.storage import Stored
 from optx.engine.rule import Rule, Slot
 from optx.engine.slots import dtype_for
@@ -118,6 +119,8 @@ class Treatment(NamedTuple):
 
     def _beside(self, param: Any, slot: jax.Array) -> jax.Array:
         """A slot of its own shape, on the devices of `param`."""
+        if self.rule.scope == "matrix" and mesh_of(param) is not None:
+            return at_rest(slot, param)
         has_rows = self.rule.scope == "row" and slot.ndim and slot.shape[:1] == np.shape(param)[:1]
         if not (has_rows and isinstance(param, jax.Array)):
             return replicated(slot, param)

@@ -29,6 +29,9 @@ class Plan(NamedTuple):
     cautious: bool
     cautious_decay: bool
     stacked: bool
+    first: Callable[..., jax.Array] | None
+    coarse: bool
+    idle_steps: int
 
 
 class Shared(NamedTuple):
@@ -109,6 +112,8 @@ class OpenLeaf:
             update = -update if plan.applies_rate else -self.rate * update
         if decay is not None and plan.decay == "unscaled":
             update = update - decay
+        if plan.idle_steps:
+            update = jnp.where(self.step.count > plan.idle_steps, update, 0)
         if (merged := self._merged) is not None:
             listed = jax.lax.expand_dims(merged.indices < merged.shape[0], range(1, update.ndim))
             update = merged.with_values(jnp.where(listed, update, 0))

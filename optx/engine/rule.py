@@ -67,6 +67,11 @@ class Rule:
         scope: What the function has to see at once. A rule that doesn't say is elementwise.
         otherwise: For a matrix rule, the elementwise rule for the leaves that aren't hidden
             matrices: embeddings, the output head, biases and norms.
+        first: For a matrix rule, an elementwise function with the arguments of `update`, whose
+            result `update` gets as `g`. On a mesh, slots that only it uses stay where they are.
+        coarse: For a matrix rule, whether accelerators may round `g` and the direction to bfloat16,
+            which halves what they exchange.
+        idle_steps: The number of a leaf's first steps that neither move nor decay it.
         applies_rate: Whether `update` multiplies by `step.rate` itself, as rules do that keep the
             rate inside a momentum buffer.
         evaluate: `evaluate(param, **slots)` gives the weight for `optx.eval_params`, if that isn't
@@ -91,15 +96,18 @@ class Rule:
         *,
         scope: Scope | None = None,
         otherwise: "Rule | None" = None,
+        first: Callable[..., jax.Array] | None = None,
+        coarse: bool = False,
+        idle_steps: int = 0,
         applies_rate: bool = False,
         evaluate: Callable[..., jax.Array] | None = None,
         **hyperparameters: Any,
     ) -> None:
-        try:
-            inspect.signature(update).bind(None, None, None, **hyperparameters)
-        except TypeError as error:
-            arguments = ", ".join(["g", "slots", "step", *hyperparameters])
-            raise TypeError(f"update must be a function of ({arguments}): {error}.") from None
+        _check_function("update", update, hyperparameters)
+        if first is not None:
+            _check_function("first", first, hyperparameters)
+        if (first or coarse) and scope != "matrix":
+            raise ValueError(f"scope is {scope!r}, but first and coarse are for 'matrix' rules.")
         if not isinstance(slots, Mapping | None):
             raise TypeError(f"slots is {slots!r}; map names to initial values, as in {{'mu': 0}}.")
         self.update = update
@@ -107,6 +115,8 @@ class Rule:
         self.scope = "element" if scope is None else checks.choice("scope", scope, get_args(Scope))
         self.declares_scope = scope is not None
         self.otherwise = None if otherwise is None else self._checked_otherwise(otherwise)
+        self.first, self.coarse = first, checks.flag("coarse", coarse)
+        self.idle_steps = checks.whole("idle_steps", idle_steps, 0)
         self.applies_rate = checks.flag("applies_rate", applies_rate)
         self.evaluate = evaluate
         self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
@@ -149,6 +159,14 @@ class Rule:
         options = ", ".join(f"{k}={v!r}" for k, v in (given | self.hyperparameters).items())
         name = getattr(self.update, "__name__", self.update)
         return f"optx.Rule({name}, {list(self.slots)}, {options})"
+
+
+def _check_function(name: str, function: Any, hyperparameters: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(None, None, None, **hyperparameters)
+    except TypeError as error:
+        arguments = ", ".join(["g", "slots", "step", *hyperparameters])
+        raise TypeError(f"{name} must be a function of ({arguments}): {error}.") from None
 
 
 def _as_hyperparameter(name: str, value: Any) -> Any:

@@ -35,6 +35,8 @@ class Step:
     _rows: jax.Array | None = None
     _batch_axis: str | None = None
     """The name of the axis along which the engine maps a rule over matrices or layers."""
+    _layer: jax.Array | None = None
+    """Which of its leaf's matrices or layers this is."""
 
     @property
     def count(self) -> jax.Array:
@@ -104,8 +106,8 @@ class Step:
 
     def _bits(self, keys: jax.Array) -> jax.Array:
         key = self._own(noise.mix(noise.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32)))
-        if self._batch_axis is not None:
-            key = noise.mix(key + jax.lax.axis_index(self._batch_axis).astype(jnp.uint32))
+        if self._layer is not None:
+            key = noise.mix(key + self._layer.astype(jnp.uint32))
         return noise.random_bits(key, self._g.shape, self._rows)
 
     def _own(self, per_leaf: jax.Array) -> jax.Array:

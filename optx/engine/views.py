@@ -11,6 +11,9 @@ import jax
 class View(Protocol):
     """A leaf as a stack of arrays, each of which is one `g` for the rule."""
 
+    @property
+    def stack_axes(self) -> tuple[int, ...]: ...
+
     def shape(self, leaf_shape: Sequence[int]) -> tuple[int, ...]: ...
 
     def split(self, x: jax.Array) -> jax.Array: ...
@@ -21,6 +24,8 @@ class View(Protocol):
 @dataclasses.dataclass(frozen=True)
 class Layers:
     """Each index of the first axis."""
+
+    stack_axes = (0,)
 
     def shape(self, leaf_shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(leaf_shape)

@@ -49,7 +49,7 @@ class _Job(NamedTuple):
         if view is None or self.treatment.rule.scope != "matrix":
             return self.leaf.position
         dtypes = wide_dtype([self.leaf.grad]), jax.tree.map(dtype_of, self.leaf.param)
-        return view.shape(shape)[1:], dtypes, self.treatment.stacked
+        return view.shape(shape), dtypes, self.treatment.stacked
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -271,6 +271,9 @@ class Engine:
             self.cautious,
             self.cautious_decay,
             stacked=False,
+            first=rule.first,
+            coarse=rule.coarse,
+            idle_steps=rule.idle_steps,
         )
         return plan, shared._replace(hyperparameters=arrays)
 

@@ -12,7 +12,9 @@ from optx.optimizers.heavy_ball import sgd
 from optx.optimizers.infinity_norm import adamax
 from optx.optimizers.moments import adam, adamw, amsgrad
 from optx.optimizers.nesterov import nadam, nadamw
+from optx.optimizers.orthogonal import muon
 from optx.optimizers.rectified import radam
+from optx.optimizers.rotated import soap, soap_muon
 from optx.optimizers.schedule_free import schedule_free_adamw
 from optx.optimizers.sign import addsign, powersign
 from optx.optimizers.summed_squares import adagrad, rowwise_adagrad
@@ -30,6 +32,7 @@ __all__ = [
     "amsgrad",
     "lamb",
     "lion",
+    "muon",
     "nadam",
     "nadamw",
     "powersign",
@@ -38,4 +41,6 @@ __all__ = [
     "rowwise_adagrad",
     "schedule_free_adamw",
     "sgd",
+    "soap",
+    "soap_muon",
 ]

@@ -1,0 +1,77 @@
+"""Follow the eigenvectors of a matrix's row and column statistics, and rotate by them.
+
+A side with no basis has None for it, and is left as it is.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optx.base.numerics import safe_divide
+from optx.engine import Slot
+
+Sides: TypeAlias = tuple[Array | None, Array | None]
+"""A square matrix for the rows, and one for the columns."""
+
+
+class _Side(NamedTuple):
+    """The rows (axis 0) or columns (1), which have a basis unless there are over `longest`."""
+
+    axis: int
+    longest: int
+
+    def __call__(self, *shape: int) -> tuple[int, int] | None:
+        size = shape[self.axis]
+        return (size, size) if 1 < size <= self.longest and 0 not in shape else None
+
+
+class _Identity(NamedTuple):
+    axis: int
+
+    def __call__(self, matrix: Array) -> Array:
+        return jnp.eye(matrix.shape[self.axis], dtype=matrix.dtype)
+
+
+def side_slots(longest: int) -> dict[str, Slot]:
+    """The slots for both sides' factors and bases."""
+    return {
+        "left": Slot(shape=_Side(0, longest)),
+        "right": Slot(shape=_Side(1, longest)),
+        "left_basis": Slot(_Identity(0), shape=_Side(0, longest)),
+        "right_basis": Slot(_Identity(1), shape=_Side(1, longest)),
+    }
+
+
+def rotate(x: Array, bases: Sides) -> Array:
+    """Lᵀ x R, for the bases L and R."""
+    left, right = bases
+    x = x if left is None else left.conj().T @ x
+    return x if right is None else x @ right
+
+
+def unrotate(x: Array, bases: Sides) -> Array:
+    """L x Rᵀ, for the bases L and R."""
+    left, right = bases
+    x = x if left is None else left @ x
+    return x if right is None else x @ right.conj().T
+
+
+def eigenvectors(factor: Array) -> Array:
+    """The eigenvectors of `factor` as columns, the largest eigenvalue's first."""
+    return jnp.linalg.eigh(_constant_unit(factor))[1][:, ::-1]
+
+
+def refined(factor: Array, basis: Array) -> tuple[Array, Array]:
+    """`basis` after one step of orthogonal iteration, and the new order of its columns."""
+    basis = jax.lax.stop_gradient(basis)
+    image = _constant_unit(factor) @ basis
+    order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
+    return jnp.linalg.qr(image[:, order])[0], order
+
+
+def _constant_unit(factor: Array) -> Array:
+    # Eigenvectors have no derivative where eigenvalues repeat, as they do at low rank.
+    factor = jax.lax.stop_gradient(factor)
+    return safe_divide(factor, jnp.abs(factor).max())
