@@ -67,13 +67,14 @@ def _mesh(*arrays: jax.Array) -> Any:
 
 
 def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
-    """An array of `value` with the shape and sharding of `param`."""
+    """An array of `value` with the shape and sharding of `param`. It reads `param`."""
     filled = jnp.full_like(param, value, dtype)
     if not isinstance(param, jax.core.Tracer):
         return filled
     # An automatic mesh replicates a constant, but a select follows the operand it never picks.
+    # Without the barrier, the TPU's and the GPU's compilers drop the select first.
     unpicked = jax.lax.stop_gradient(param).real.astype(dtype)
-    return jnp.where(jnp.zeros_like(param, bool), unpicked, filled)
+    return jnp.where(jax.lax.optimization_barrier(False), unpicked, filled)
 
 
 def replicated(x: Any, params: Any) -> Any:

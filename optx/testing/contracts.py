@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from optx.base import trees
+from optx.base.numerics import is_inexact
 from optx.base.rows import IndexedSlices
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
 
@@ -25,17 +26,18 @@ def extra_arguments(trial: Trial) -> None:
 
 
 def half_precision(trial: Trial) -> None:
-    """16-bit runs follow the float32 one, and updates have their gradient's dtype."""
-    for param_dtype, grad_dtype in [("float16",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]:
+    """16-bit runs follow the float32 one; no update is narrower than gradient or parameter."""
+    pairs = [("float16",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32"), ("float32", "float16")]
+    for param_dtype, grad_dtype in pairs:
         what = f"with {param_dtype} parameters and {grad_dtype} gradients"
-        params, info = cast(trial.params, param_dtype), jnp.finfo(grad_dtype)
+        params, wider = cast(trial.params, param_dtype), jnp.promote_types(param_dtype, grad_dtype)
         updates, _ = trial.run(cast(trial.grads, grad_dtype), params)
-        if _rounds_weights(updates, params):
+        if param_dtype != "float32" and _rounds_weights(updates, params):
             spacing = float(jnp.finfo(param_dtype).eps * optax.tree.norm(trial.params, "inf"))
             require_close(updates, trial.expected, what, atol=2 * spacing)
             continue
-        dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(updates)}
-        require(dtypes == {grad_dtype}, f"{what}, the updates have dtypes {sorted(dtypes)}")
+        dtypes, info = {leaf.dtype.name for leaf in jax.tree.leaves(updates)}, jnp.finfo(wider)
+        require(dtypes == {wider.name}, f"{what}, the updates have dtypes {sorted(dtypes)}")
         rtol = max(4 * float(info.eps), 1e-4)
         require_close(updates, trial.expected, what, rtol, 2 * float(info.smallest_subnormal))
 
@@ -63,18 +65,43 @@ def double_precision(trial: Trial) -> None:
 
 
 def none_gradient(trial: Trial) -> None:
-    """A None gradient moves neither its parameter nor its slots."""
+    """A None gradient moves neither its parameter nor what the state keeps for it, in any shape."""
     missing = [trial.replace(grad, None) for grad in trial.grads]
     _, before = trial.run([*trial.grads, *missing], trial.params)
     updates, after = trial.run(missing, trial.params, before)
     for update in map(trial.pick, updates):
         require(update is None or not np.any(update), "a None gradient gave a nonzero update")
-    shape = trial.pick(trial.params).shape
-    for (keys, old), new in zip(
-        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
-    ):
-        same = old.shape != shape or np.array_equal(old, new)
-        require(same, f"a None gradient changed the state at {jax.tree_util.keystr(keys)}")
+
+    # What is kept for the leaf has its shape, lies under its path, or remembers its gradients.
+    path, shape = trial.largest_path, trial.pick(trial.params).shape
+    louder = [trial.replace(grad, 3 * trial.pick(grad)) for grad in trial.grads]
+    _, other = trial.run([*louder, *missing], trial.params)
+    columns = (
+        trees.flatten(before).paths,
+        *(trees.flatten(x).leaves for x in (before, after, other)),
+    )
+    remembering = {}
+    for where, old, new, alternative in zip(*columns, strict=True):
+        if old is not None and (old.shape == shape or where.endswith(f"/{path}")):
+            require(np.array_equal(old, new), f"a None gradient changed the state at {where}")
+        elif old is not None and is_inexact(old):
+            remembering[where] = np.asarray(old != alternative)
+    if any(map(np.any, remembering.values())):
+        _require_still_without_gradients(trial, before, remembering)
+
+
+def _require_still_without_gradients(trial: Trial, state: Any, elements: dict[str, Any]) -> None:
+    """Other leaves may share `elements`, through a global norm say, so take theirs away too."""
+    nothing = [jax.tree.map(lambda _: None, trial.params)] * STEPS
+    try:
+        _, before = trial.run(nothing, trial.params, state)
+    except ValueError:  # It refuses None for some leaves, as pack does.
+        return
+    _, after = trial.run(nothing, trial.params, before)
+    _, earlier, _ = trees.flatten(before)
+    for where, new, old in zip(*trees.flatten(after)[:2], earlier, strict=True):
+        changed = where in elements and np.any(np.asarray(new != old) & elements[where])
+        require(not changed, f"a None gradient changed the state at {where}")
 
 
 def integer_leaf(trial: Trial) -> None:

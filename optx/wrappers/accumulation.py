@@ -9,7 +9,7 @@ import optax
 
 from optx.base import checks, jax_names, trees
 from optx.base.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
-from optx.base.placement import filled_like, replicated, zero_count
+from optx.base.placement import replicated, zero_count
 from optx.base.rows import IndexedSlices, densified
 from optx.base.traits import any_part, declare
 from optx.base.values import Transformation, transformation
@@ -222,7 +222,7 @@ def _as_buffer(step: Any, total: jax.Array | None) -> jax.Array | None:
     if total is None:
         return None
     if isinstance(step, IndexedSlices):
-        step = filled_like(total, 0, total.dtype) + step  # Unlike to_dense, it keeps the sharding.
+        step = jnp.zeros_like(total) + step  # Unlike to_dense, this keeps the sharding.
     return step.astype(total.dtype)
 
 
@@ -230,4 +230,13 @@ def _when(due: Any, fun: Callable[[Any], Any], carry: Any) -> Any:
     """`fun(carry)` if `due`, and otherwise `carry`."""
     if not jax_names.is_traced(due):  # Outside `jit`, a `cond` would compile on every call.
         return fun(carry) if due else carry
-    return jax.lax.cond(due, fun, lambda carry: carry, carry)
+
+    def idle(carry: Any) -> Any:
+        return carry
+
+    # Each order of the branches makes one compiler copy the sums on every idle call.
+    return jax.lax.platform_dependent(
+        carry,
+        cuda=lambda carry: jax.lax.cond(~due, idle, fun, carry),
+        default=lambda carry: jax.lax.cond(due, fun, idle, carry),
+    )
