@@ -89,8 +89,17 @@ WORKLOADS = {
     "sgd": shared("sgd", momentum=0.9),
     **{name: shared(name) for name in ("amsgrad", "adagrad", "adadelta", "rmsprop")},
 }
+ROWS = 10**6
+LOOKUPS = {  # The optimizer, and whether the table is laid out by rows.
+    "dense-optax": (lambda: optax.adam(RATE), False),
+    "lazy": (lambda: optx.adam(RATE, lazy=True), False),
+    "lazy-by-rows": (lambda: optx.adam(RATE, lazy=True), True),
+    "lazy-8-bit": (lambda: optx.adam(RATE, lazy=True, state_dtype="int8"), False),
+    "lazy-8-bit-by-rows": (lambda: optx.adam(RATE, lazy=True, state_dtype="int8"), True),
+}
 
 
+@functools.cache
 def measure(platform, name, side, shape):
     """The estimate for one side of a workload, and the least traffic that its state allows."""
     work = WORKLOADS[name]
@@ -101,26 +110,64 @@ def measure(platform, name, side, shape):
     return compilers.estimate(compilers.compile_step(tx, params, platform), work.every), floor
 
 
-def print_table(child, platform, names, label, shape):
-    count, tpu = math.prod(shape), platform != "h100"
-    unit = child(measure, platform, "adamw", "theirs", shape)[0].cycles
-    columns = {
-        "Cycles": lambda x: f"{x.cycles / unit:.2f}" + "+" * bool(x.unestimated or x.open_loops),
+@functools.cache
+def measure_lookup(platform, name, width):
+    """The estimate for a step that looks up 4,096 of a million rows, its gradient included."""
+
+    def loss(table, ids):
+        return ((table[ids] - 1) ** 2).mean()
+
+    build, by_rows = LOOKUPS[name]
+    table, ids = (
+        jax.ShapeDtypeStruct((ROWS, width), "float32"),
+        jax.ShapeDtypeStruct((4096,), "int32"),
+    )
+    gradient = optx.sparse_grad(loss, "*") if name.startswith("lazy") else jax.grad(loss)
+    return compilers.estimate(
+        compilers.compile_step(build(), table, platform, ids, gradient, by_rows)
+    )
+
+
+def columns_of(unit, count):
+    """How to print an estimate, beside the estimate `unit` and for `count` parameters."""
+
+    def cycles(x):
+        return f"{x.cycles / unit.cycles:.2f}" + "+" * bool(x.unestimated or x.open_loops)
+
+    return ({"Cycles": cycles} if unit.cycles else {}) | {
         "Traffic": lambda x: f"{x.traffic / count:.1f}",
         "Temporaries": lambda x: f"{x.temporaries / count:.2f}",
     }
-    if not tpu:
-        del columns["Cycles"]
+
+
+@contextlib.contextmanager
+def failure_as_row(name):
+    try:
+        yield
+    except (compilers.CompilerAbort, jax.errors.JaxRuntimeError) as error:
+        row(name, str(error).splitlines()[0])
+
+
+def print_lookups(child, platform, names, width):
+    count = ROWS * width
+    columns = columns_of(child(measure_lookup, platform, "dense-optax", width), count)
+    header(f"Adam on a {ROWS} x {width} table", *columns, "Memory")
+    for name in names:
+        with failure_as_row(name):
+            x = child(measure_lookup, platform, name, width)
+            row(name, *(cell(x) for cell in columns.values()), f"{x.memory / count:.1f}")
+
+
+def print_table(child, platform, names, label, shape):
+    count = math.prod(shape)
+    columns = columns_of(child(measure, platform, "adamw", "theirs", shape)[0], count)
     header(f"{label}, {' x '.join(map(str, shape))}", *columns, "Floor")
     for name in names:
         sides = ["ours", "theirs"] if WORKLOADS[name].theirs else ["ours"]
-        try:
+        with failure_as_row(name):
             results = [child(measure, platform, name, side, shape) for side in sides]
-        except (compilers.CompilerAbort, jax.errors.JaxRuntimeError) as error:
-            row(name, str(error).splitlines()[0])
-            continue
-        cells = (" / ".join(cell(x) for x, _ in results) for cell in columns.values())
-        row(name, *cells, f"{results[0][1] / count:.1f}")
+            cells = (" / ".join(cell(x) for x, _ in results) for cell in columns.values())
+            row(name, *cells, f"{results[0][1] / count:.1f}")
 
 
 def matching(parser, names, patterns):
@@ -136,15 +183,19 @@ def main():
     parser.add_argument("--match", nargs="+", default=["*"], help="globs for the workloads")
     parser.add_argument("--shapes", nargs="+", default=["llama-mlp"], help="globs for the shapes")
     args = parser.parse_args()
-    names, shapes = matching(parser, WORKLOADS, args.match), matching(parser, SHAPES, args.shapes)
+    names = matching(parser, [*WORKLOADS, *LOOKUPS], args.match)
+    dense, lookups = ([name for name in names if name in table] for table in (WORKLOADS, LOOKUPS))
+    shapes = matching(parser, SHAPES, args.shapes)
     gpu = args.platform == "h100"
     if not compilers.installed(args.platform):
         parser.error(f"{args.platform} needs `pip install 'jax[{'cuda13' if gpu else 'tpu'}]'`")
     packages = ("jax", "optax") if gpu else ("jax", "libtpu", "optax")
     print(args.platform, *(f"{p} {importlib.metadata.version(p)}" for p in packages), sep=", ")
     with contextlib.closing(compilers.Child()) as child:
-        for label in shapes:
-            print_table(child, args.platform, names, label, SHAPES[label])
+        for label in shapes if dense else ():
+            print_table(child, args.platform, dense, label, SHAPES[label])
+        for width in (128, 64) if lookups else ():
+            print_lookups(child, args.platform, lookups, width)
 
 
 if __name__ == "__main__":

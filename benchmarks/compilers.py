@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import optax
 from jax.experimental import topologies
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import hlo
@@ -33,8 +34,9 @@ os.environ.update(
 )
 jax.config.update("jax_platforms", "cpu")
 
-PLATFORMS = ("v5e", "v6e", "h100")
+PLATFORMS = ("v5e", "v5p", "v6e", "h100")
 _SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
 _H100 = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -65,7 +67,8 @@ def devices(platform, count=1):
         )
     else:
         chips = min(chips for chips in _SLICES if chips >= count)
-        topology = topologies.get_topology_desc(f"{platform}:{_SLICES[chips]}", "tpu")
+        grid = (_CUBES if platform == "v5p" else _SLICES)[chips]
+        topology = topologies.get_topology_desc(f"{platform}:{grid}", "tpu")
         # libtpu's own handlers would offer each crash to a reporting service.
         for crash in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
             signal.signal(crash, signal.SIG_DFL)
@@ -105,7 +108,7 @@ def abstract_state(tx, params, mesh):
     )
 
 
-def compile_step(tx, params, where="v5e", data=None, gradient=None, **extra):
+def compile_step(tx, params, where="v5e", data=None, gradient=None, by_rows=False, **extra):
     """Compile a step that donates the parameters and the state: update, then apply.
 
     Args:
@@ -114,6 +117,7 @@ def compile_step(tx, params, where="v5e", data=None, gradient=None, **extra):
         where: A platform's name, for one device, or a `mesh`.
         data: The gradients, by default shaped like the parameters; or `gradient`'s batch.
         gradient: A function of `(params, data)` that makes the gradients inside the step.
+        by_rows: Ask for the parameters and their slots row by row, whatever the device prefers.
         **extra: More arguments of `tx.update`, as arrays or shapes.
     """
     on = mesh(where) if isinstance(where, str) else where
@@ -126,9 +130,20 @@ def compile_step(tx, params, where="v5e", data=None, gradient=None, **extra):
         updates, state = tx.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
-    unmoved = jax.tree.map(lambda x: x.sharding, carry)
+    def place(x):
+        if by_rows and any(x.shape == param.shape for param in jax.tree.leaves(params)):
+            return Format(Layout(tuple(range(x.ndim))), x.sharding)
+        return x.sharding
+
+    unmoved = jax.tree.map(place, carry)
     with jax.sharding.use_abstract_mesh(on.abstract_mesh):
-        jitted = jax.jit(step, donate_argnums=0, out_shardings=unmoved, keep_unused=True)
+        jitted = jax.jit(
+            step,
+            in_shardings=(unmoved, None, None),
+            out_shardings=unmoved,
+            donate_argnums=0,
+            keep_unused=True,
+        )
         return jitted.lower(carry, data, extra).compile()
 
 

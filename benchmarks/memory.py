@@ -1,61 +1,76 @@
-"""The memory that one device needs for a 7B-parameter model, from abstract shapes alone."""
+"""Compile a whole training step of a 7B Llama-shaped model for 32 TPU v5p chips, without them.
 
+Each chip has one sequence of 2,048 tokens. The figures are the compiler's, in GB on each chip. The
+optimizer's collectives are the size of their results in a step that is given its gradients.
+"""
+
+import argparse
+import contextlib
 import math
 
 import jax
 import jax.numpy as jnp
-from jax import NamedSharding, P
 
 import optx
+from benchmarks import compilers
+from benchmarks.accelerators import adamw, failure_as_row, matching
 from benchmarks.harness import header, row
+from examples.will_it_fit import Llama
 
-DEVICES = 8
+FULL, HALF = jnp.float32, jnp.bfloat16
+OPTIONS = {
+    "float32": (FULL, adamw),
+    "float32, `accumulate`": (FULL, lambda: optx.accumulate(adamw(), 8)),
+    "bfloat16 state": (FULL, lambda: adamw(state_dtype="bfloat16")),
+    "8-bit state": (FULL, lambda: adamw(state_dtype="int8")),
+    "bfloat16 weights, `kahan`": (HALF, lambda: optx.kahan(adamw())),
+    "bfloat16 weights, `stochastic_rounding`": (HALF, lambda: optx.stochastic_rounding(adamw())),
+    "`kahan` and 8-bit state": (HALF, lambda: optx.kahan(adamw(state_dtype="int8"))),
+    "`stochastic_rounding` and 8-bit state": (
+        HALF,
+        lambda: optx.stochastic_rounding(adamw(state_dtype="int8")),
+    ),
+}
+LAYOUTS = {"sharded": "Sharded parameters", "shard_state": "`shard_state`"}
 
 
-def shapes(width=4096, hidden=11008, layers=32, vocabulary=32000):
-    """A Llama-shaped model."""
-    layer = [(width, width)] * 4 + [(width, hidden)] * 2 + [(hidden, width), (width,), (width,)]
-    return [(vocabulary, width), *layer * layers, (width,), (width, vocabulary)]
+def measure(option, layout, chips):
+    """The estimates for the whole step, and for the optimizer alone."""
+    (dtype, build), model, mesh = OPTIONS[option], Llama(), compilers.mesh("v5p", (chips,))
+    tx = build() if layout == "sharded" else optx.shard_state(build(), mesh, "data")
+    tokens = compilers.placed(jax.ShapeDtypeStruct((chips, 2049), jnp.int32), mesh, ("data",))
+    params = model.shapes(tokens, mesh, dtype, sharded=layout == "sharded")
+    whole = compilers.compile_step(tx, params, mesh, tokens, jax.grad(model.apply))
+    return compilers.estimate(whole), compilers.estimate(compilers.compile_step(tx, params, mesh))
 
 
-def gigabytes(tx, mesh, dtype, spec):
-    """Parameters plus state on each device, as XLA would lay them out."""
-    sharding = NamedSharding(mesh, spec)
-    params = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape in shapes()]
-    with jax.set_mesh(mesh):
-        held = jax.tree.leaves((params, jax.eval_shape(tx.init, params)))
-    return sum(map(local_bytes, held)) / 1e9
+def listed(collectives):
+    def size(n):
+        power = min(int(math.log10(n)) // 3, 3)
+        return f"{n / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
 
-
-def local_bytes(x):
-    return math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+    return ", ".join(f"{kind} {size(n)}" for kind, n in sorted(collectives.items())) or "none"
 
 
 def main():
-    jax.config.update("jax_num_cpu_devices", DEVICES)
-    mesh = jax.make_mesh((DEVICES,), ("data",), (jax.sharding.AxisType.Explicit,))
-    adamw, int8 = optx.adamw(1e-3), optx.adamw(1e-3, state_dtype="int8")
-    full, half = jnp.float32, jnp.bfloat16
-    options = {
-        "float32": (full, adamw),
-        "float32, `accumulate`": (full, optx.accumulate(adamw, 8)),
-        "bfloat16 state": (full, optx.adamw(1e-3, state_dtype="bfloat16")),
-        "8-bit state": (full, int8),
-        "bfloat16 weights, `kahan`": (half, optx.kahan(adamw)),
-        "bfloat16 weights, `stochastic_rounding`": (half, optx.stochastic_rounding(adamw)),
-        "`kahan` and 8-bit state": (half, optx.kahan(int8)),
-        "`stochastic_rounding` and 8-bit state": (half, optx.stochastic_rounding(int8)),
-    }
-    print(f"{sum(map(math.prod, shapes())) / 1e9:.2f}B parameters, AdamW; GB on each device")
-    header(
-        "Option",
-        "Replicated",
-        f"`shard_state` over {DEVICES}",
-        f"Parameters sharded over {DEVICES}",
-    )
-    for label, (dtype, tx) in options.items():
-        layouts = [(tx, P()), (optx.shard_state(tx, mesh, "data"), P()), (tx, P("data"))]
-        row(label, *(f"{gigabytes(tx, mesh, dtype, spec):.1f}" for tx, spec in layouts))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--match", nargs="+", default=["*"], help="globs for the options")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--chips", type=int, choices=[8, 16, 32, 64, 128, 256], default=32)
+    args = parser.parse_args()
+    options = matching(parser, OPTIONS, args.match)
+    if not compilers.installed("v5p"):
+        parser.error("it needs `pip install 'jax[tpu]'`")
+    with contextlib.closing(compilers.Child()) as child:
+        for layout in args.layouts:
+            header(
+                LAYOUTS[layout], "Weights and state", "Whole step", "The optimizer's collectives"
+            )
+            for option in options:
+                with failure_as_row(option):
+                    whole, alone = child(measure, option, layout, args.chips)
+                    sizes = whole.memory - whole.temporaries, whole.memory
+                    row(option, *(f"{x / 1e9:.2f}" for x in sizes), listed(alone.collectives))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,48 @@
+"""What the child process compiles for a TPU v5e. Each function returns a `compilers.Estimate`."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct, lax
+
+import optx
+from benchmarks import accelerators, compilers
+
+jax.config.update("jax_num_cpu_devices", 8)  # For the catalog's mesh.
+
+
+def catalog_entry(name, shapes, dtype):
+    from tests import catalog
+
+    table, kernel, bias = (ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    params = {"table": table, "dense": {"kernel": kernel, "bias": bias}}
+    tx, mesh = catalog.EVERYTHING[name], compilers.mesh("v5e")
+    if name.startswith("shard_state"):
+        mesh = compilers.mesh("v5e", (8,))
+        tx = optx.shard_state(**tx.call.arguments | {"mesh": mesh})
+    return compilers.estimate(compilers.compile_step(tx, params, mesh))
+
+
+def workload(name, shape="llama-mlp"):
+    return accelerators.measure("v5e", name, "ours", accelerators.SHAPES[shape])[0]
+
+
+def lookup(name, width):
+    return accelerators.measure_lookup("v5e", name, width)
+
+
+def squarings(times, every):
+    """A loop of products, under a condition, on a 2048 x 2048 matrix split over eight chips."""
+
+    def program(x, flag):
+        return lax.cond(flag, lambda: lax.fori_loop(0, times, lambda _, x: x @ x, x), lambda: x)
+
+    mesh = compilers.mesh("v5e", (8,))
+    x = compilers.placed(ShapeDtypeStruct((2048, 2048), jnp.bfloat16), mesh, ("data",))
+    jitted = jax.jit(program, out_shardings=x.sharding)
+    return compilers.estimate(jitted.lower(x, ShapeDtypeStruct((), bool)).compile(), every)
+
+
+def abort():
+    os.abort()
