@@ -59,7 +59,7 @@ def parse(text):
             }
             named[name] = Instruction(name, shape, opcode, inside, attributes, operands, called)
             root = name if line.lstrip().startswith("ROOT") else root
-        elif line == "}":
+        elif line.startswith("}"):
             computations[current] = sorted(named.values(), key=lambda x: x.name == root)
             named = {}
     return computations["ENTRY"]

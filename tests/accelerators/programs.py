@@ -1,4 +1,4 @@
-"""What the child process compiles for a TPU v5e. Each function returns a `compilers.Estimate`."""
+"""What the child process compiles for a TPU v5e."""
 
 import os
 
@@ -8,6 +8,7 @@ from jax import ShapeDtypeStruct, lax
 
 import optx
 from benchmarks import accelerators, compilers
+from benchmarks.harness import nbytes
 
 jax.config.update("jax_num_cpu_devices", 8)  # For the catalog's mesh.
 
@@ -46,3 +47,16 @@ def squarings(times, every):
 
 def abort():
     os.abort()
+
+
+def initial_state(name):
+    """The bytes of the state that a jitted `init` leaves on one of eight chips, and on all."""
+    mesh, tx = compilers.mesh("v5e", (8,)), accelerators.WORKLOADS[name].ours()
+    kernel = ShapeDtypeStruct((4096, 4096), accelerators.WORKLOADS[name].dtype)
+    state = compilers.abstract_state(
+        tx, {"kernel": compilers.placed(kernel, mesh, ("data",))}, mesh
+    )
+    local = jax.tree.map(
+        lambda x: ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype), state
+    )
+    return nbytes(local), nbytes(state)

@@ -1,6 +1,9 @@
 """Everything compiles for a TPU v5e, in place, and within its estimated cost."""
 
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,3 +25,17 @@ def test_a_lazy_step_leaves_the_table_where_it_is(in_child, name, width):
     assert lazy.cycles < 0.1 * dense.cycles
     assert lazy.traffic < 0.01 * dense.traffic
     assert lazy.temporaries < 0.5 * 10**6 * width
+
+
+@pytest.mark.parametrize("name", ["accumulate", "kahan-8-bit"])
+def test_a_jitted_init_splits_the_state_like_its_parameter(in_child, name):
+    local, whole = in_child("initial_state", name)
+    assert local == pytest.approx(whole / 8, rel=0.01)
+
+
+def test_will_it_fit(in_child):
+    example = [sys.executable, Path(__file__).parents[2] / "examples/will_it_fit.py"]
+    small = ["--topology", "v5e:2x2", "--layers", "1", "--length", "128"]
+    answer = subprocess.run(example + small, capture_output=True, text=True, check=True).stdout
+    weights = 2 * 32000 * 4096 + 4 * 4096**2 + 3 * 4096 * 11008
+    assert f"It fits. Each of 4 chips holds {12 * weights / 4e9:.1f} GB" in answer
