@@ -1,62 +1,87 @@
-"""PyTorch's side of the comparisons. Each function returns None where PyTorch isn't installed."""
+"""PyTorch's side of the comparisons, on JAX's kind of device. Without it, each runner is None."""
+
+import contextlib
+import functools
+import inspect
 
 import jax
+import numpy as np
 
-from benchmarks.harness import Runner, race
+from benchmarks.timing import Runner, race
 
 try:
     import torch
 except ImportError:
     torch = None
 
-DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
-AVAILABLE = torch is not None and (DEVICE == "cpu" or torch.cuda.is_available())
+
+def device():
+    """PyTorch's name for the device that JAX runs on, or None if it can't run there too."""
+    if torch is not None and jax.default_backend() == "gpu":
+        return "cuda" if torch.cuda.is_available() else None
+    return "cpu" if torch is not None and jax.default_backend() == "cpu" else None
 
 
-def _wait():
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+def tensors(arrays):
+    if device() is None:
+        return None
+    return [torch.from_numpy(np.array(x)).to(device()) for x in jax.tree.leaves(arrays)]
+
+
+def _repeated(step):
+    def run(calls):
+        for _ in range(calls):
+            step()
+        if device() == "cuda":
+            torch.cuda.synchronize()
+
+    return run
 
 
 def fastest(params, grads, name, clip=False, **options):
-    """The quickest of the optimizer's fused, foreach and plain variants."""
-    if not AVAILABLE:
+    """The quickest of the optimizer's fused, foreach and plain variants, on `tensors`."""
+    if params is None or not hasattr(torch.optim, name):
         return None
-    tensors = [torch.tensor(p, device=DEVICE, requires_grad=True) for p in params.values()]
-    for tensor, grad in zip(tensors, grads.values(), strict=True):
-        tensor.grad = torch.tensor(grad, device=DEVICE)
-    runners = []
-    for variant in ({"fused": True}, {"foreach": True}, {"foreach": False}):
-        try:
-            optimizer = getattr(torch.optim, name)(tensors, lr=1e-3, **options, **variant)
-        except TypeError:  # It has no fused kernel.
-            continue
+    make = getattr(torch.optim, name)
 
-        def run(optimizer=optimizer):
+    def start(variant):
+        weights = [p.clone().requires_grad_() for p in params]
+        for weight, grad in zip(weights, grads, strict=True):
+            weight.grad = grad.clone() if clip else grad
+        optimizer = make(weights, lr=1e-3, **options, **variant)
+
+        def step():
             if clip:
-                torch.nn.utils.clip_grad_norm_(tensors, 1.0)
+                torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
-            _wait()
 
-        runners.append(Runner(run))
-    race(runners, 1)
-    return Runner(min(runners, key=lambda runner: runner.ms).run)
+        return _repeated(step)
+
+    variants = [{"fused": True}, {"foreach": True}, {"foreach": False}]
+    variants = [v for v in variants if v.keys() <= inspect.signature(make).parameters.keys()]
+    runners = []
+    for variant in variants or [{}]:
+        runner = Runner(functools.partial(start, variant))
+        with contextlib.suppress(RuntimeError) if "fused" in variant else contextlib.nullcontext():
+            race([runner], 1)  # Not every fused kernel exists on every device.
+            runners.append(runner)
+    return min(runners, key=lambda runner: runner.ms)
 
 
 def sparse_adam(table, ids):
-    if not AVAILABLE:
+    if device() is None:
         return None
-    weights = torch.tensor(table, device=DEVICE)
-    embedding = torch.nn.Embedding.from_pretrained(weights, freeze=False, sparse=True)
-    optimizer, ids = (
-        torch.optim.SparseAdam(embedding.parameters()),
-        torch.tensor(ids, device=DEVICE),
-    )
+    table, ids = tensors([table, ids])
 
-    def run():
-        optimizer.zero_grad()
-        ((embedding(ids) - 1) ** 2).mean().backward()
-        optimizer.step()
-        _wait()
+    def start():
+        embedding = torch.nn.Embedding.from_pretrained(table.clone(), freeze=False, sparse=True)
+        optimizer = torch.optim.SparseAdam(embedding.parameters())
 
-    return Runner(run)
+        def step():
+            optimizer.zero_grad()
+            ((embedding(ids) - 1) ** 2).mean().backward()
+            optimizer.step()
+
+        return _repeated(step)
+
+    return Runner(start)
