@@ -63,7 +63,7 @@ def fastest(params, grads, name, clip=False, **options):
     for variant in variants or [{}]:
         runner = Runner(functools.partial(start, variant))
         with contextlib.suppress(RuntimeError) if "fused" in variant else contextlib.nullcontext():
-            race([runner], 1)  # Not every fused kernel exists on every device.
+            race([runner], 2)  # Not every fused kernel exists on every device.
             runners.append(runner)
     return min(runners, key=lambda runner: runner.ms)
 
