@@ -19,11 +19,11 @@ def beta(name: str, value: Any) -> ScalarOrSchedule:
     return checks.scheduled(name, value, "[0, 1)")
 
 
-def beta_pair(betas: Any) -> tuple[ScalarOrSchedule, ScalarOrSchedule]:
-    """The two halves of `betas`."""
-    if isinstance(betas, str) or not isinstance(betas, Sequence) or len(betas) != 2:
-        raise TypeError(f"betas is {betas!r}; pass two numbers, such as (0.9, 0.999).")
-    return beta("betas[0]", betas[0]), beta("betas[1]", betas[1])
+def pair(name: str, value: Any, example: str) -> tuple[Any, Any]:
+    """The two halves of an argument such as `betas`."""
+    if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
+        raise TypeError(f"{name} is {value!r}; pass two numbers, such as {example}.")
+    return value[0], value[1]
 
 
 def optional_momentum(momentum: Any) -> ScalarOrSchedule | None:

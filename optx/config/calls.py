@@ -151,10 +151,12 @@ def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: An
         return entry.word()
     if isinstance(default, bool) or hint == "bool | None":
         return entry.flag()
-    if isinstance(default, str) or hint == "str":
+    if isinstance(default, str) or hint in ("str", "str | None"):
         return entry.word()
 
     def value(entry: Entry) -> Any:
+        if entry.value is None and re.search(r"Sequence\[.*None\]$", hint):  # An optional item.
+            return None
         if isinstance(entry.value, list) and mentions("Sequence|Iterable|[Tt]uple|[Ll]ist"):
             return [value(item) for item in entry.items()]
         if isinstance(entry.value, dict) and mentions("dict"):  # Steps or names, to numbers.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from optx.compat.torch.schedules import cycled
+from optx.compat.transformers.optimizers import relative_rate
 from optx.config import calls
 from optx.config.calls import Call
 from optx.config.names import Target
@@ -17,6 +18,10 @@ def rate_arguments(target: Target, section: Section, run: Run) -> tuple[Call, di
     """The rate, and every argument of `target` that it decides."""
     key, parameter = next(iter(target.parameters.items()))
     entry = section.take(*dict.fromkeys([*RATE_KEYS, key]))
+    if entry is None and target.name == "transformers.Adafactor":
+        warms = section.entries.get("warmup_init")
+        own = relative_rate(bool(warms and warms.flag()))
+        return Call("relative_step", section.source.child("lr").path, {}, own), {}
     if entry is None:
         if not isinstance(parameter.default, int | float):
             raise section.missing(

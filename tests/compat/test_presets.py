@@ -128,6 +128,17 @@ def test_injected_hyperparameters(preset, kwargs):
     np.testing.assert_allclose(*updates, rtol=replay.TOLERANCE)
 
 
+def test_muon_takes_only_matrices_in_either_layout():
+    with pytest.raises(ValueError, match=r"'bias' has the shape \(2,\).*optx.groups"):
+        torch.Muon().init({"bias": jnp.ones(2)})
+    weight = jnp.arange(8.0).reshape(4, 2)
+    updates = [
+        replay.quick_jit(tx.update)(x, tx.init(x), x)[0]
+        for tx, x in [(torch.Muon(), weight), (torch.Muon(transposed=True), weight.T)]
+    ]
+    np.testing.assert_allclose(updates[0], updates[1].T, rtol=replay.TOLERANCE)
+
+
 def test_norm_of_any_order_merges_rows_and_does_not_overflow():
     grad = optx.IndexedSlices(jnp.array([[1e30], [2e30], [4e30]]), jnp.array([0, 0, 2]), (3, 1))
     tx = torch.clip_grad_norm(91 ** (1 / 3), norm_type=3)

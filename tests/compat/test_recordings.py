@@ -10,6 +10,8 @@ from optx import compat
 from tests.compat import replay
 from tests.recorders import problem
 
+BFLOAT16_TOLERANCE = 0.05
+
 
 @pytest.mark.parametrize(("module", "run"), replay.cases("runs"))
 def test_trajectory(module, run):
@@ -25,9 +27,12 @@ def test_trajectory(module, run):
         table = gradients[0]["table"]
         lead = [{**dict.fromkeys(start), "table": table._replace(values=0 * table.values)}]
     history = replay.train(replay.build(module, run["recipe"]), start, lead + gradients)
+    # torch's Muon iterates in bfloat16. The same runs without that cast meet the usual tolerance.
+    is_rounded = "Muon" in run["recipe"] and "float32" not in run["feed"]
+    tolerance = BFLOAT16_TOLERANCE if is_rounded else replay.TOLERANCE
     for step, expected in run["after"].items():
         actual = history[len(lead) + int(step) - 1]
-        assert replay.error(start, actual, expected) < replay.TOLERANCE, f"after step {step}"
+        assert replay.error(start, actual, expected) < tolerance, f"after step {step}"
 
 
 @pytest.mark.parametrize(("module", "curve"), replay.cases("curves"))
@@ -48,7 +53,7 @@ def test_signature(module, recorded):
     preset = getattr(getattr(compat, module), recorded["name"])
     ours = [
         [list(item) if isinstance(item, tuple) else item for item in argument]
-        for argument in problem.signature(preset, without=["mask"])
+        for argument in problem.signature(preset, without=["mask", "transposed"])
     ]
     theirs = [
         ["lr", "POSITIONAL_ONLY"] if argument[0] == "optimizer" else argument

@@ -97,6 +97,20 @@ def test_a_transformation_shows_its_nested_calls():
     assert "step_size: 60" in str(described)
 
 
+def test_a_matrix_optimizer_shows_each_leafs_treatment():
+    shapes = {"embedding": (9, 4), "layers/kernel": (3, 4, 12), "out/kernel": (4, 9)}
+    params = {path: jax.ShapeDtypeStruct(shape, jnp.float32) for path, shape in shapes.items()}
+    options = {"stacked": "layers/*", "matrices": {"layers/*": 3, "out/*": "adamw"}}
+    config = {"name": "muon", "lr": 0.1, **options, "matrices": {"layers/*": "3", "out/*": "adamw"}}
+    for recipe in (config, optx.muon(0.1, **options)):
+        described = optx.explain(recipe, params=params)
+        treatments = described.chain[0]["treatments"]
+        assert treatments["layers/kernel"] == "9 matrices of 4 x 4"
+        assert treatments["embedding"].startswith("elementwise")
+        assert treatments["out/kernel"].startswith("elementwise")
+        assert "layers/kernel: 9 matrices" in str(described)
+
+
 def test_what_a_config_built_is_explained_as_the_config():
     tx, _ = optx.build_optimizer(DETECTOR, step_each_epoch=10)
     assert optx.explain(tx) == optx.explain(DETECTOR, step_each_epoch=10)

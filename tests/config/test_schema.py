@@ -37,7 +37,8 @@ def steps(config, *gradients, params=PARAMS):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_listed_optimizer_builds():
     for name, target in names._tables()["optimizer"].items():
-        keys = {k: v for k, v in {"momentum": 0.9, "key": 0}.items() if k in target.parameters}
+        needed = {"momentum": 0.9, "key": 0, "relative_step": False}
+        keys = {k: v for k, v in needed.items() if k in target.parameters}
         tx, schedule = optx.build_optimizer({"name": name.upper(), "lr": "1e-2", **keys})
         assert isinstance(tx, optax.GradientTransformationExtraArgs), name
         assert schedule(3) == np.float32(0.01), name
@@ -193,6 +194,16 @@ def test_adabound_with_a_warm_up_uses_the_peak_as_its_base():
 )
 def test_first_step(keys, expected):
     assert steps(SGD | keys)[0] == [expected]
+
+
+def test_arguments_of_the_matrix_presets():
+    def arguments(**config):
+        return optx.explain(config).chain[0]["arguments"]
+
+    assert arguments(name="torch.Adafactor", eps=[None, "1e-2"])["eps"] == [None, 0.01]
+    assert arguments(name="torch.Muon", adjust_lr_fn="original")["adjust_lr_fn"] == "original"
+    _, rate = optx.build_optimizer({"name": "transformers.Adafactor", "warmup_init": True})
+    np.testing.assert_allclose([rate(0), rate(39_999)], [1e-6, 0.005], rtol=1e-6)
 
 
 def test_sign_decay():

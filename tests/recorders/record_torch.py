@@ -1,12 +1,13 @@
 """Records PyTorch. Needs `pip install torch==2.13.0 numpy`."""
 
 from collections import namedtuple
+from unittest import mock
 
 import problem
 import torch
 
 OPTIMIZERS = ["SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "RMSprop", "Adamax", "NAdam", "RAdam"]
-OPTIMIZERS += ["SparseAdam"]
+OTHERS = ["SparseAdam", "Adafactor", "Muon"]
 SCHEDULES = ["StepLR", "MultiStepLR", "ExponentialLR", "LinearLR", "PolynomialLR", "CyclicLR"]
 SCHEDULES += ["CosineAnnealingLR", "CosineAnnealingWarmRestarts", "OneCycleLR", "SequentialLR"]
 SCHEDULES += ["ConstantLR", "LambdaLR"]
@@ -17,16 +18,12 @@ WARM_CYCLIC = (
     "SequentialLR(0.01, [LinearLR(0.01), CyclicLR(0.01, 0.01, 0.05, 4), ExponentialLR(0.01, 0.9)],"
     " [5, 16])"
 )
-DECAYED = [f"{n}(lr={problem.strong_rate(n)}, weight_decay=0.3)" for n in OPTIMIZERS[:-1]]
+DECAYED = [f"{n}(lr={problem.strong_rate(n)}, weight_decay=0.3)" for n in OPTIMIZERS]
 RUNS = {
     "dense": [
-        *(f"{name}()" for name in OPTIMIZERS[:-1]),
+        *(f"{name}()" for name in OPTIMIZERS),
         *(recipe.replace("0.3)", "0.3, maximize=True)") for recipe in DECAYED),
-        *(
-            f"{name}(lr={ONE_CYCLE})"
-            for name in OPTIMIZERS[:-1]
-            if name not in ("Adadelta", "Adagrad")
-        ),
+        *(f"{name}(lr={ONE_CYCLE})" for name in OPTIMIZERS if name not in ("Adadelta", "Adagrad")),
         "SGD(lr=varying(0.05), momentum=0.9)",
         "SGD(lr=varying(0.05), momentum=0.8, nesterov=True, weight_decay=0.1, foreach=True)",
         "SGD(lr=0.05, momentum=0.9, dampening=0.4)",
@@ -81,7 +78,22 @@ RUNS = {
         f"SparseAdam(lr={ONE_CYCLE})",
     ],
     "sparse+listed+missing": ["SparseAdam(lr=varying(0.01))"],
+    "stack": [
+        "Adafactor()",
+        "Adafactor(lr=varying(0.05), weight_decay=0.3, maximize=True)",
+        "Adafactor(lr=0.5, beta2_decay=-0.5, eps=(1e-3, 0.1), d=1.2)",
+    ],
+    "stack+faint": ["Adafactor()"],
+    "stack+missing": ["Adafactor(lr=0.3, weight_decay=0.1)"],
+    "matrices": [
+        "Muon()",
+        "Muon(lr=varying(0.02), weight_decay=0.3, momentum=0.8, nesterov=False)",
+        "Muon(lr=0.02, ns_coefficients=(2, -1.5, 0.5), ns_steps=8, eps=1e-2)",
+        f"Muon(lr={CYCLIC}, weight_decay=0.3, adjust_lr_fn='match_rms_adamw')",
+    ],
+    "matrices+missing": ["Muon(lr=0.02, weight_decay=0.3, adjust_lr_fn='original')"],
 }
+UNROUNDED = {f"{feed}+float32": RUNS[feed] for feed in ("matrices", "matrices+missing")}
 SHORT, LONG = range(41), range(0, 100_001, 4999)
 CURVES = {
     "StepLR(0.1, 7)": SHORT,
@@ -149,6 +161,9 @@ REFUSALS = {
         "SGD(lr=CosineAnnealingWarmRestarts(0.1, 5, T_mult=1.5))",
         "SGD(lr=SequentialLR(0.1, [LinearLR(0.1)], [5]))",
         "SGD(lr=ConstantLR(0.1, factor=1.5))",
+        "Adafactor(beta2_decay=0.8)",
+        "Adafactor(d=0.5)",
+        "Muon(adjust_lr_fn='spectral')",
     ],
 }
 
@@ -162,7 +177,7 @@ def deferred(scheduler):
 
 
 NAMES = {
-    **{n: lambda n=n, **kwargs: Optimizer(n, kwargs, None) for n in OPTIMIZERS},
+    **{n: lambda n=n, **kwargs: Optimizer(n, kwargs, None) for n in OPTIMIZERS + OTHERS},
     **{n: deferred(getattr(torch.optim.lr_scheduler, n)) for n in SCHEDULES},
     "clip_grad_norm": lambda *a, **kw: lambda ps: torch.nn.utils.clip_grad_norm_(ps, *a, **kw),
     "chain": lambda clip, optimizer: optimizer._replace(clip=clip),
@@ -220,15 +235,21 @@ def trace(recipe, steps, names=NAMES):
     return {"values": values, "momentum": momentum} if any(momentum) else {"values": values}
 
 
+def train_in_float32(recipe, start, gradients):
+    """`train` without Muon's cast to bfloat16, whose rounding would hide a small mistake."""
+    with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+        yield from train(recipe, start, gradients)
+
+
 if __name__ == "__main__":
-    real = {name: getattr(torch.optim, name) for name in OPTIMIZERS}
+    real = {name: getattr(torch.optim, name) for name in OPTIMIZERS + OTHERS}
     real.update({name: getattr(torch.optim.lr_scheduler, name) for name in SCHEDULES})
     real["clip_grad_norm"] = torch.nn.utils.clip_grad_norm_
     problem.save(
         "torch",
         f"torch {torch.__version__}",
         {name: problem.signature(f, ["params", "parameters"]) for name, f in real.items()},
-        problem.record_runs(train, RUNS),
+        problem.record_runs(train, RUNS) + problem.record_runs(train_in_float32, UNROUNDED),
         problem.record_curves(trace, CURVES),
         problem.record_refusals(train, REFUSALS),
     )

@@ -48,9 +48,28 @@ REFUSED_CURVES = [
     "get_wsd_schedule(0.1, 5, 10)",
     "get_wsd_schedule(0.1, 5, 10, 30, decay_type='sqrt')",
 ]
-RUNS = {}
-REAL = {name: getattr(optimization, name) for name in SCHEDULES}
+FIXED = "relative_step=False, scale_parameter=False"
+RUNS = {
+    "stack": [
+        "Adafactor()",
+        "Adafactor(warmup_init=True)",
+        "Adafactor(beta1=0.8, weight_decay=0.3, decay_rate=-0.5, clip_threshold=0.5)",
+        "Adafactor(lr=varying(0.05), relative_step=False, beta1=0.8, eps=(1e-8, 0.1))",
+        f"Adafactor(lr=get_linear_schedule_with_warmup(0.02, 4, 24), weight_decay=0.3, {FIXED})",
+    ],
+    "stack+faint": ["Adafactor()"],
+    "stack+missing": ["Adafactor(weight_decay=0.3, beta1=0.8)", "Adafactor(warmup_init=True)"],
+}
+REFUSALS = {
+    "dense": [
+        "Adafactor(lr=0.1)",
+        "Adafactor(relative_step=False)",
+        "Adafactor(lr=0.1, relative_step=False, warmup_init=True)",
+    ]
+}
+REAL = {name: getattr(optimization, name) for name in [*SCHEDULES, "Adafactor"]}
 NAMES = {name: record_torch.deferred(REAL[name]) for name in SCHEDULES}
+NAMES["Adafactor"] = record_torch.NAMES["Adafactor"]
 trace = functools.partial(record_torch.trace, names=NAMES)
 train = functools.partial(record_torch.train, package=optimization, names=NAMES)
 
@@ -61,5 +80,6 @@ if __name__ == "__main__":
         {name: problem.signature(function, ["params"]) for name, function in REAL.items()},
         problem.record_runs(train, RUNS),
         problem.record_curves(trace, CURVES),
-        problem.record_refusals(lambda recipe, *_: trace(recipe, [0]), {"dense": REFUSED_CURVES}),
+        problem.record_refusals(train, REFUSALS)
+        + problem.record_refusals(lambda recipe, *_: trace(recipe, [0]), {"dense": REFUSED_CURVES}),
     )

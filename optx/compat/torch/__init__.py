@@ -9,6 +9,7 @@ from optx.compat.torch.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from optx.compat.torch.classic import SGD, Adadelta, Adagrad, RMSprop
 from optx.compat.torch.clipping import clip_grad_norm
 from optx.compat.torch.cycles import CyclicLR, OneCycleLR
+from optx.compat.torch.matrix import Adafactor, Muon
 from optx.compat.torch.schedules import (
     ConstantLR,
     CosineAnnealingLR,
@@ -25,6 +26,7 @@ from optx.compat.torch.schedules import (
 __all__ = [
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -37,6 +39,7 @@ __all__ = [
     "LambdaLR",
     "LinearLR",
     "MultiStepLR",
+    "Muon",
     "NAdam",
     "OneCycleLR",
     "PolynomialLR",

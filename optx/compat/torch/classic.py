@@ -1,7 +1,5 @@
 """PyTorch's SGD, Adadelta, Adagrad and RMSprop."""
 
-from typing import Any
-
 from optx import rules
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
@@ -15,6 +13,7 @@ from optx.compat.arguments import (
 from optx.compat.torch.preset import preset
 from optx.compat.torch.schedules import (
     cycled,
+    refuse_cycling,
 )
 
 
@@ -76,7 +75,7 @@ def Adadelta(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.003, 0.003]
     """
-    _refuse_cycling(lr, "Adadelta")
+    refuse_cycling(lr, "Adadelta")
     return preset(rules.adadelta(rho, eps), lr, weight_decay, mask, maximize)
 
 
@@ -104,7 +103,7 @@ def Adagrad(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.5, 0.5]
     """
-    _refuse_cycling(lr, "Adagrad")
+    refuse_cycling(lr, "Adagrad")
     rule = rules.adagrad(initial_accumulator_value, eps, eps_in_sqrt=False, lr_decay=lr_decay)
     return preset(rule, lr, weight_decay, mask, maximize, lazy=checks.is_zero(weight_decay))
 
@@ -143,9 +142,3 @@ def RMSprop(
         rate_inside=False,
     )
     return preset(rule, lr, weight_decay, mask, maximize)
-
-
-def _refuse_cycling(lr: Any, name: str) -> None:
-    if cycled(lr, None) is not None:
-        remedy = "pass cycle_momentum=False to the scheduler"
-        refuse("cycle_momentum", True, f"but {name} has no momentum", remedy)

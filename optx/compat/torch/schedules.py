@@ -18,7 +18,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
 from optx.base.numerics import safe_divide
 from optx.base.values import Value, schedule
 from optx.compat import curves
-from optx.compat.arguments import beta_pair, differs, refuse
+from optx.compat.arguments import beta, differs, pair, refuse
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,8 +62,15 @@ def cycled(lr: Any, momentum: Any) -> Any:
 
 def cycled_betas(lr: Any, betas: Any) -> tuple[ScalarOrSchedule, ScalarOrSchedule]:
     """The checked `betas`, with the first replaced where `lr` carries a momentum schedule."""
-    first, second = beta_pair(betas)
-    return cycled(lr, first), second
+    first, second = pair("betas", betas, "(0.9, 0.999)")
+    return cycled(lr, beta("betas[0]", first)), beta("betas[1]", second)
+
+
+def refuse_cycling(lr: Any, name: str) -> None:
+    """Refuse a momentum schedule in `lr`, for the optimizer `name`, which has none to replace."""
+    if cycled(lr, None) is not None:
+        remedy = "pass cycle_momentum=False to the scheduler"
+        refuse("cycle_momentum", True, f"but {name} has no momentum", remedy)
 
 
 @schedule

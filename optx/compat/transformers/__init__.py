@@ -1,10 +1,11 @@
-"""The schedules of Hugging Face's transformers.
+"""The schedules and the Adafactor of Hugging Face's transformers.
 
 A schedule takes the base rate `lr` first, where transformers takes the optimizer. In the
 equations k is the 0-based step, W is `num_warmup_steps` and x = (k - W)/(num_training_steps - W).
 During the warm-up the rate is lr·k/W, so the first step's rate is 0.
 """
 
+from optx.compat.transformers.optimizers import Adafactor
 from optx.compat.transformers.schedules import (
     get_constant_schedule,
     get_constant_schedule_with_warmup,
@@ -19,6 +20,7 @@ from optx.compat.transformers.schedules import (
 )
 
 __all__ = [
+    "Adafactor",
     "get_constant_schedule",
     "get_constant_schedule_with_warmup",
     "get_cosine_schedule_with_warmup",
