@@ -21,6 +21,7 @@ from optx.optimizers.sign import powersign_rule as powersign
 from optx.optimizers.summed_squares import adagrad_rule as adagrad
 from optx.optimizers.summed_squares import rowwise_adagrad_rule as rowwise_adagrad
 from optx.optimizers.trust_ratio import lamb_rule as lamb
+from optx.optimizers.trust_ratio import lars_rule as lars
 
 __all__ = [
     "adabound",
@@ -31,6 +32,7 @@ __all__ = [
     "adamax",
     "addsign",
     "lamb",
+    "lars",
     "lion",
     "momentum",
     "muon",

@@ -21,6 +21,7 @@ OPTIMIZERS = [
 ]
 # These have no `scale_by_*` piece, and the costlier suites leave them to the ones above.
 MORE_OPTIMIZERS = [
+    "lars",
     "adafactor",
     "lamb",
     "rowwise_adagrad",

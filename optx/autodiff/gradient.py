@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.autodiff import variables
-from optx.autodiff.lookups import Table, WholeUseError, evaluate
+from optx.autodiff.lookups import Lookup, Table, WholeUseError, evaluate
 from optx.base import jax_names, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import partitioned
@@ -147,7 +147,7 @@ def _differentiate(
     (value, (extras, lookups)), (grads, cotangents, _) = differentiate(dense)
     for i in tables:
         parts = [
-            _as_slices(cotangent, lookup.indices, lookup.row_axes, floats[i])
+            _as_slices(cotangent, lookup, floats[i])
             for lookup, cotangent in zip(lookups, cotangents, strict=True)
             if lookup.leaf == i
         ]
@@ -173,15 +173,13 @@ def _unwrap(x: Any) -> Any:
     return x.value if isinstance(x, _Constant) else x
 
 
-def _as_slices(
-    cotangent: jax.Array, indices: jax.Array, row_axes: tuple[int, ...], table: jax.Array
-) -> IndexedSlices:
+def _as_slices(cotangent: jax.Array, lookup: Lookup, table: jax.Array) -> IndexedSlices:
     def flat(cotangent: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        rows_last = jnp.moveaxis(cotangent, row_axes, range(-len(row_axes), 0))
-        return rows_last.reshape(indices.size, *table.shape[1:]), indices.ravel()
+        rows_last = jnp.moveaxis(cotangent, lookup.row_axes, range(-len(lookup.row_axes), 0))
+        return rows_last.reshape(indices.size, *table.shape[lookup.depth :]), indices.ravel()
 
-    values, indices = partitioned(flat, cotangent, indices)
-    return IndexedSlices(values.astype(table.dtype), indices, table.shape)
+    values, indices = partitioned(flat, cotangent, lookup.indices)
+    return IndexedSlices.from_flat(values.astype(table.dtype), indices, table.shape)
 
 
 def _no_rows(table: jax.Array) -> IndexedSlices:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class Lookup:
     rows: jax.Array
     indices: jax.Array
     row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    depth: int = dataclasses.field(metadata={"static": True})
     leaf: int = dataclasses.field(metadata={"static": True})
 
 
@@ -128,7 +130,8 @@ class _Run(NamedTuple):
         if not masks:
             return rows
         outside = eqn.params["fill_value"] if fills else lax.stop_gradient(rows)
-        inside = lax.expand_dims(read.indices < len(table.array), read.row_axes)
+        count = math.prod(table.array.shape[: read.depth])
+        inside = lax.expand_dims(read.indices < count, read.row_axes)
         return jnp.where(inside, rows, jnp.asarray(outside, rows.dtype))
 
     def _use_whole(self, eqn: Any, args: list[Any]) -> list[Any]:
@@ -193,7 +196,9 @@ def _postponed(eqn: Any, args: list[Any]) -> Table | None:
     if name not in ("add", "sub", "mul", "div", "neg"):
         return None
     operands = [arg.array if isinstance(arg, _Derived) else arg for arg in args]
-    same_for_all_rows = all(x is table or jnp.shape(x)[:1] in ((), (1,)) for x in operands)
+    width = table.array.shape[-1] if table.array.ndim > 1 else 1
+    shapes = (jnp.shape(x) for x in operands if x is not table)
+    same_for_all_rows = all(math.prod(x[:-1]) == 1 and math.prod(x) in (1, width) for x in shapes)
     if not same_for_all_rows or eqn.outvars[0].aval.shape != table.array.shape:
         return None
     compute = functools.partial(_compute, eqn, operands, table)
@@ -208,10 +213,11 @@ def _compute(
     eqn: Any, operands: list[Any], table: Table, rows: jax.Array, row_axes: Sequence[int]
 ) -> jax.Array:
     """`eqn` with `rows` in the table's place, and its other operand laid along them."""
-    along = [size if axis in row_axes else 1 for axis, size in enumerate(rows.shape)]
 
-    def fitted(x: Any) -> Any:
-        return jnp.broadcast_to(x[0], table.array.shape[1:]).reshape(along) if jnp.ndim(x) else x
+    def fitted(x: Any) -> jax.Array:
+        if jnp.size(x) == 1:
+            return jnp.reshape(x, ())
+        return jnp.reshape(x, [-1 if axis == row_axes[-1] else 1 for axis in range(rows.ndim)])
 
     return jax_names.bind(eqn, [rows if x is table else fitted(x) for x in operands])[0]
 

@@ -1,5 +1,6 @@
 """Which rows of a table a `gather`, `dynamic_slice` or `slice` reads."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,24 +13,33 @@ class Read(NamedTuple):
     """The rows that the gradient of a read's result belongs to."""
 
     indices: jax.Array
-    """The table's length stands for a row whose gradient JAX drops."""
+    """Counted through all stacked tables. The row count stands for a row whose gradient is lost."""
     row_axes: tuple[int, ...]
     """The axes of the result that lie within a row; the others are those of `indices`."""
+    depth: int = 1
+    """How many of the table's first axes the indices span."""
 
 
 def _gather(params: dict[str, Any], shape: tuple[int, ...], starts: jax.Array) -> Read | None:
-    axes = params["dimension_numbers"]
-    whole_rows = tuple(params["slice_sizes"]) == (1, *shape[1:])
-    if not whole_rows or axes.operand_batching_dims or 0 not in axes.start_index_map:
+    axes, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
+    depths = (k for k in range(1, max(len(shape), 2)) if sizes == (1,) * k + shape[k:])
+    depth = next(depths, None)
+    if depth is None or any(axis >= depth for axis in axes.operand_batching_dims):
         return None
-    indices = _signed(starts[..., axes.start_index_map.index(0)], shape[0])
-    if params["mode"] == lax.GatherScatterMode.CLIP:
-        return Read(jnp.clip(indices, 0, shape[0] - 1), axes.offset_dims)
+    along = {axis: starts[..., column] for column, axis in enumerate(axes.start_index_map)}
+    for axis, paired in zip(
+        axes.operand_batching_dims, axes.start_indices_batching_dims, strict=True
+    ):
+        along[axis] = jnp.indices(starts.shape[:-1])[paired]
+    rows, inside = jnp.zeros(starts.shape[:-1], int), True
+    for axis, length in enumerate(shape):
+        start, last = _signed(along.get(axis, 0), length), length - sizes[axis]
+        inside = inside & (start >= 0) & (start <= last)
+        rows = rows * length + jnp.clip(start, 0, last) if axis < depth else rows
     # In the other modes JAX drops the gradient of a slice that is out of bounds on any axis.
-    inside = (indices >= 0) & (indices < shape[0])
-    for column, axis in enumerate(axes.start_index_map):
-        inside = inside if axis == 0 else inside & (starts[..., column] == 0)
-    return Read(jnp.where(inside, indices, shape[0]), axes.offset_dims)
+    if params["mode"] != lax.GatherScatterMode.CLIP:
+        rows = jnp.where(inside, rows, math.prod(shape[:depth]))
+    return Read(rows, axes.offset_dims, depth)
 
 
 def _dynamic_slice(params: dict[str, Any], shape: tuple[int, ...], *starts: Any) -> Read | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +31,8 @@ class IndexedSlices:
 
     Args:
         values: The rows, of shape `(n, *dense_shape[1:])`.
-        indices: Their row numbers, `n` integers.
+        indices: Their row numbers, `n` integers. For tables stacked along the first axes, `k`
+            integers a row, of shape `(n, k)`; the rows then have the shape `dense_shape[k:]`.
         dense_shape: The shape of the whole array.
 
     Examples:
@@ -45,8 +47,8 @@ class IndexedSlices:
     def __init__(self, values: Any, indices: Any, dense_shape: Sequence[int]) -> None:
         self.values: jax.Array = jnp.asarray(values)
         self.dense_shape = _checked_shape(dense_shape)
-        indices = _checked_indices(indices)
-        expected = (indices.shape[0], *self.dense_shape[1:])
+        indices = _checked_indices(indices, self.dense_shape)
+        expected = (indices.shape[0], *self.dense_shape[_depth(indices) :])
         if self.values.shape != expected:
             raise ValueError(
                 f"values has shape {self.values.shape}, but {expected[0]} indices into "
@@ -59,6 +61,37 @@ class IndexedSlices:
     def indices(self) -> jax.Array:
         """The row numbers as given, in int32."""
         return lax.bitcast_convert_type(jax.random.key_data(self._sealed)[..., 0], jnp.int32)
+
+    @property
+    def depth(self) -> int:
+        """How many of the first axes an index spans: 1, or more for stacked tables."""
+        return _depth(self._sealed)
+
+    @property
+    def layers(self) -> jax.Array:
+        """Each row's index along the first axis."""
+        return _by_axis(self.indices)[0]
+
+    @property
+    def listed(self) -> jax.Array:
+        """Which indices name a row and aren't padding."""
+        return self.flat_indices() < self._count
+
+    @property
+    def _count(self) -> int:
+        return math.prod(self.dense_shape[: self.depth])
+
+    @classmethod
+    def from_flat(cls, values: Any, rows: jax.Array, dense_shape: Sequence[int]) -> IndexedSlices:
+        """The slices whose `flat_indices` are `rows`; the rank of `values` gives the depth."""
+        depth = len(dense_shape) - values.ndim + 1
+        if depth == 1:
+            return cls(values, rows, dense_shape)
+        indices = []
+        for size in reversed(dense_shape[1:depth]):
+            rows, index = jnp.divmod(rows, size)
+            indices.insert(0, index)
+        return cls(values, jnp.stack([rows, *indices], 1), dense_shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,19 +121,33 @@ class IndexedSlices:
 
         The length stays, so padding takes the place of duplicates: zeros at the row count.
         """
-        values, rows = partitioned(merge, widen(self.values), self._rows(), self.dense_shape[0])
-        return IndexedSlices(values, rows, self.dense_shape)
+        values, rows = partitioned(merge, widen(self.values), self.flat_indices(), self._count)
+        return self.from_flat(values, rows, self.dense_shape)
 
     def to_dense(self) -> jax.Array:
         """The whole array."""
         wide = widen(self)
         return (jnp.zeros(self.dense_shape, wide.dtype) + wide).astype(self.dtype)
 
-    def _rows(self) -> jax.Array:
-        """Indices from the start, with all padding at the row count."""
-        count, indices = self.dense_shape[0], self.indices
-        rows = jnp.where(indices < 0, indices + count, indices)
-        return jnp.where((rows < 0) | (rows > count), count, rows)
+    def flat_indices(self) -> jax.Array:
+        """Each row's number, counted through all stacked tables, with padding at the row count."""
+        rows, inside = 0, True
+        for index, size in zip(_by_axis(self.indices), self.dense_shape, strict=False):
+            index = jnp.where(index < 0, index + size, index)
+            rows, inside = rows * size + index, inside & (index >= 0) & (index < size)
+        return jnp.where(inside, rows, self._count)
+
+    def _deepened(self, depth: int) -> IndexedSlices:
+        """The same array, with each row cut into the rows of `depth`."""
+        if depth == self.depth:
+            return self
+        parts = math.prod(self.dense_shape[self.depth : depth])
+
+        def cut(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+            rows = (rows[:, None] * parts + jnp.arange(parts, dtype=rows.dtype)[None]).ravel()
+            return values.reshape(rows.size, *self.dense_shape[depth:]), rows
+
+        return self.from_flat(*partitioned(cut, self.values, self.flat_indices()), self.dense_shape)
 
     def __neg__(self) -> IndexedSlices:
         return self.with_values(-self.values)
@@ -115,21 +162,22 @@ class IndexedSlices:
                 f"{getattr(other, 'shape', other)}; the shapes must be equal."
             )
         if isinstance(other, IndexedSlices):
+            first, second = (x._deepened(max(self.depth, other.depth)) for x in (self, other))
             values, indices = partitioned(
                 lambda *pairs: tuple(map(jnp.concatenate, pairs)),
-                (self.values, other.values),
-                (self.indices, other.indices),
+                (first.values, second.values),
+                (first.indices, second.indices),
             )
             return IndexedSlices(values, indices, self.dense_shape)
         table = jnp.asarray(other)
         if not jnp.issubdtype(table.dtype, jnp.inexact):
             table = table.astype(jnp.promote_types(table.dtype, self.dtype))
-        if is_half(table):  # Sum first, so that each row is rounded once.
-            merged, wide = self.merged(), wide_dtype([self])
+        if is_half(table) or self.depth > 1:  # Sum first, so that each row is rounded once.
+            merged, wide = self.merged(), wide_dtype([self, table])
             total = take_rows(table, merged.indices).astype(wide) + merged.values.astype(wide)
             return put_rows(table, merged.indices, total.astype(table.dtype))
         values = self.values.astype(table.dtype)
-        return partitioned(add_rows, table, self._rows(), values, spec=spec_of(table))
+        return partitioned(add_rows, table, self.flat_indices(), values, spec=spec_of(table))
 
     __radd__ = __add__
 
@@ -178,14 +226,19 @@ def _checked_shape(dense_shape: Any) -> tuple[int, ...]:
     return shape
 
 
-def _checked_indices(indices: Any) -> jax.Array:
+def _checked_indices(indices: Any, shape: tuple[int, ...]) -> jax.Array:
     traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(indices))
     xp: Any = jnp if traced else np
     indices = xp.asarray(indices)
-    if indices.ndim != 1:
-        raise ValueError(f"indices has shape {indices.shape}; flatten it to one axis.")
+    if indices.ndim != 1 and not (indices.ndim == 2 and 1 < indices.shape[1] < len(shape)):
+        raise ValueError(
+            f"indices has shape {indices.shape}; flatten it to one axis, or for stacked tables "
+            "pass a column for each of the first axes."
+        )
+    if math.prod(shape[: _depth(indices)]) >= _INT32_MAX:
+        raise ValueError(f"dense_shape is {shape}; stack fewer than 2**31 - 1 rows in all.")
     if indices.size == 0:
-        return jnp.zeros(0, jnp.int32)
+        return jnp.zeros(indices.shape, jnp.int32)
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(f"indices has dtype {indices.dtype}; pass integers.")
     info = np.iinfo(indices.dtype)
@@ -193,6 +246,14 @@ def _checked_indices(indices: Any) -> jax.Array:
         bounds = np.array([max(info.min, -_INT32_MAX), _INT32_MAX], indices.dtype)
         indices = xp.clip(indices, *bounds)
     return jnp.asarray(indices.astype(np.int32))
+
+
+def _depth(indices: Any) -> int:
+    return 1 if indices.ndim == 1 else indices.shape[1]
+
+
+def _by_axis(indices: jax.Array) -> tuple[jax.Array, ...]:
+    return (indices,) if indices.ndim == 1 else tuple(indices.T)
 
 
 def densified(x: Any) -> Any:
@@ -206,21 +267,19 @@ def merged(x: Any) -> Any:
 
 
 def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
-    """The listed rows of `table`; padding reads the last row."""
-    return partitioned(
-        lambda table, rows: table.at[rows].get(mode="clip", wrap_negative_indices=False),
-        table,
-        rows,
-        spec=(None, *spec_of(table)[1:]),
-    )
+    """The listed rows of `table`; padding reads another row."""
+
+    def take(table: jax.Array, rows: jax.Array) -> jax.Array:
+        return table.at[_by_axis(rows)].get(mode="clip", wrap_negative_indices=False)
+
+    return partitioned(take, table, rows, spec=(None, *spec_of(table)[_depth(rows) :]))
 
 
 def put_rows(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`table` with distinct `rows` replaced by `values`; padding is dropped."""
-    return partitioned(
-        lambda table, rows, x: table.at[spread_padding(rows, len(table))].set(x, **UNIQUE),
-        table,
-        rows,
-        values,
-        spec=spec_of(table),
-    )
+
+    def put(table: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+        first, *others = _by_axis(rows)
+        return table.at[spread_padding(first, len(table)), *others].set(values, **UNIQUE)
+
+    return partitioned(put, table, rows, values, spec=spec_of(table))

@@ -9,6 +9,7 @@ import numpy as np
 from optx.base import storage, trees
 from optx.base.numerics import is_inexact, wide_dtype
 from optx.base.placement import filled_like, partitioned, replicated
+from optx.base.rows import IndexedSlices
 from optx.base.spread import at_rest, mesh_of
 from optx.base.storage import Stored
 from optx.engine.rule import Rule, Slot
@@ -65,6 +66,18 @@ class Treatment(NamedTuple):
                     f"this optimizer keeps {_signature(expected)}. It comes from another recipe or "
                     "format; convert it with optx.migrate(state, tx, params)."
                 )
+
+    def check_rows(self, path: str, grad: Any, stored: dict[str, Stored]) -> None:
+        """Refuse lazy rows of stacked tables where the state doesn't keep such rows apart."""
+        if not (self.lazy and isinstance(grad, IndexedSlices) and grad.depth > 1):
+            return
+        shapes = {x.shape[: grad.depth] for x in jax.tree.leaves(stored) if x.ndim}
+        if self.rule.scope == "row" or shapes - {grad.shape[: grad.depth]}:
+            raise ValueError(
+                f"The gradient at {trees.show(path)} lists rows of stacked tables, but the rule or "
+                "state_dtype keeps state that such rows share. Store the tables as one matrix, and "
+                "look up table[feature * rows + ids]."
+            )
 
     def _shape(
         self, name: str, slot: Slot, path: str, leaf: tuple[int, ...]

@@ -92,7 +92,8 @@ class OpenLeaf:
             lambda x: jnp.asarray(x, real_dtype(dtype)), (shared.rate, inputs.weight_decay)
         )
         position = inputs.index.value
-        self.step = Step(g, shared.counts, position, self.rate, param, self.weight_decay, rows)
+        flat = None if self._merged is None else self._merged.flat_indices()
+        self.step = Step(g, shared.counts, position, self.rate, param, self.weight_decay, flat)
         self.slots = Slots(self._stored, dict(plan.slots), self.step, dtype, rows, inputs.keep)
         coupled = self.weight_decay is not None and plan.decay == "coupled"
         self.g = g + self.weight_decay * self.step.param if coupled else g
@@ -115,7 +116,7 @@ class OpenLeaf:
         if plan.idle_steps:
             update = jnp.where(self.step.count > plan.idle_steps, update, 0)
         if (merged := self._merged) is not None:
-            listed = jax.lax.expand_dims(merged.indices < merged.shape[0], range(1, update.ndim))
+            listed = jax.lax.expand_dims(merged.listed, range(1, update.ndim))
             update = merged.with_values(jnp.where(listed, update, 0))
         return update, self._stored
 

@@ -46,6 +46,13 @@ class Slot:
     meaning: str | None = None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class ByLeaf:
+    """A hyperparameter that is True for the leaves that `mask` takes, and False for the others."""
+
+    mask: Any
+
+
 class Rule:
     """One algorithm: its slots, and a function on plain arrays.
 

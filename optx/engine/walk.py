@@ -29,7 +29,7 @@ from optx.engine.gradients import (
 )
 from optx.engine.layout import Treatment
 from optx.engine.leaf import Inputs, Outputs, Plan, Shared, step_elements
-from optx.engine.rule import Rule
+from optx.engine.rule import ByLeaf, Rule
 from optx.engine.state import Evaluate, RuleState, SlotTable
 from optx.engine.step import MissingParamsError
 from optx.engine.views import Layers
@@ -41,6 +41,8 @@ class _Job(NamedTuple):
     leaf: Leaf
     treatment: Treatment
     inputs: Inputs
+    flags: tuple[tuple[str, bool], ...]
+    """Its values of the rule's `ByLeaf` hyperparameters."""
 
     @property
     def batch(self) -> Hashable:
@@ -49,7 +51,7 @@ class _Job(NamedTuple):
         if view is None or self.treatment.rule.scope != "matrix":
             return self.leaf.position
         dtypes = wide_dtype([self.leaf.grad]), jax.tree.map(dtype_of, self.leaf.param)
-        return view.shape(shape), dtypes, self.treatment.stacked
+        return view.shape(shape), dtypes, self.treatment.stacked, self.flags
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +74,7 @@ class Engine:
     def init(self, params: Any) -> RuleState:
         paths, leaves, _ = trees.flatten(params)
         trees.selected(self.mask, params)  # Refuse a bad mask now, not at the first step.
+        self._flags(params)
         positions = [i for i, leaf in enumerate(leaves) if leaf is not None and is_inexact(leaf)]
         treatments = self._treatments(params, positions)
         count, rate = zero_count(params), None
@@ -218,16 +221,26 @@ class Engine:
         treatments = self._treatments(shapes, [leaf.position for leaf in own])
         decays = decayed_leaves(self.mask, params, places.treedef.num_leaves)
         weight_decay = value_at(self.weight_decay, count)
+        flags = self._flags(shapes)
         jobs = []
         for leaf, index in zip(own, fenced_indices(len(own), count), strict=True):
             if leaf.grad is None:
                 continue
             treatment, stored = treatments[leaf.position], table.read(leaf.position, leaf.path)
             treatment.check(leaf.path, leaf.grad, stored)
+            treatment.check_rows(leaf.path, leaf.grad, stored)
             decay = weight_decay if decays[leaf.position] else None
             inputs = Inputs(index, leaf.grad, leaf.param, stored, decay, gate.for_leaf(leaf.path))
-            jobs.append(_Job(leaf, treatment, inputs))
+            own_flags = tuple((name, taken[leaf.position]) for name, taken in flags.items())
+            jobs.append(_Job(leaf, treatment, inputs, own_flags))
         return jobs
+
+    def _flags(self, params: Any) -> dict[str, list[bool]]:
+        return {
+            name: trees.selected(value.mask, params, name)
+            for name, value in self.rule.hyperparameters.items()
+            if isinstance(value, ByLeaf)
+        }
 
     def _run(self, jobs: list[_Job], shared: Shared, count: Any) -> list[tuple[Leaf, Outputs]]:
         batches: dict[Hashable, list[_Job]] = {}
@@ -237,9 +250,11 @@ class Engine:
         plans = {id(rule): self._plan(rule, shared, count) for rule in rules}
         results = []
         for batch in batches.values():
-            leaves, treatments, inputs = zip(*batch, strict=True)
+            leaves, treatments, inputs, flags = zip(*batch, strict=True)
             plan, shared = plans[id(treatments[0].rule)]
             plan = plan._replace(lazy=treatments[0].lazy, stacked=treatments[0].stacked)
+            if treatments[0].rule is self.rule:
+                plan = plan._replace(constants=tuple(dict(plan.constants + flags[0]).items()))
             try:
                 if plan.scope == "element":
                     outputs = [step_elements(plan, shared, inputs[0])]

@@ -18,7 +18,7 @@ from optx.optimizers.rotated import soap, soap_muon
 from optx.optimizers.schedule_free import schedule_free_adamw
 from optx.optimizers.sign import addsign, powersign
 from optx.optimizers.summed_squares import adagrad, rowwise_adagrad
-from optx.optimizers.trust_ratio import lamb
+from optx.optimizers.trust_ratio import lamb, lars
 
 __all__ = [
     "adabound",
@@ -31,6 +31,7 @@ __all__ = [
     "addsign",
     "amsgrad",
     "lamb",
+    "lars",
     "lion",
     "muon",
     "nadam",

@@ -10,7 +10,7 @@ from optx.base import checks, trees
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated
 from optx.base.reductions import entries, layer_norms, norm
-from optx.base.rows import densified, merged
+from optx.base.rows import IndexedSlices, densified, merged, take_rows
 from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
@@ -73,7 +73,7 @@ def clip_by_norm(
             g = merged(leaf.grad)
             if not layered[leaf.position]:
                 return scaled(g, _shrink(norm([entries(leaf.grad)], axis_name), limit))
-            factors = _shrink(layer_norms(entries(leaf.grad), axis_name), limit)
+            factors = _shrink(_norms_by_layer(g, axis_name), limit)
             return map_values(lambda values: scaled_layers(values, factors), g)
 
         return clipped
@@ -145,3 +145,14 @@ def _shrink(size: jax.Array, limit: checks.Scalar) -> jax.Array:
     within = (size <= limit) & (limit > 0)  # A tiny gradient's norm can underflow to 0.
     # Ending on the division keeps XLA from copying this into every leaf's kernel.
     return jnp.where(within, 1, limit) / jnp.where(within | (size == 0), 1, size)
+
+
+def _norms_by_layer(g: Any, axis_name: Hashable | None) -> jax.Array:
+    """The norm of each layer of a dense `g`, or of the layer that each merged row lies in."""
+    if not isinstance(g, IndexedSlices):
+        return layer_norms(g, axis_name)
+    if g.depth == 1:
+        return layer_norms(g.values, axis_name)
+    belongs = jnp.arange(g.shape[0])[:, None] == g.layers[None]
+    norms = layer_norms(jnp.where(belongs, layer_norms(g.values)[None], 0), axis_name)
+    return take_rows(norms, g.layers)

@@ -95,7 +95,7 @@ def _times(g: Any, factor: Any) -> Any:
     if not isinstance(g, IndexedSlices):
         return scaled_layers(g, factor)
     g = g.merged()
-    return g.with_values(scaled_layers(g.values, take_rows(factor, g.indices)))
+    return g.with_values(scaled_layers(g.values, take_rows(factor, g.layers)))
 
 
 @declare(

@@ -192,7 +192,7 @@ class _Window(NamedTuple):
                 seen[leaf.path] = sums.is_touched(total).any()
             maybe_sparse = leaf.grad is None or isinstance(leaf.grad, IndexedSlices)
             if grad is not None and lazy and maybe_sparse and total.ndim:
-                grad = IndexedSlices(grad, sums.touched_rows(total), total.shape)
+                grad = sums.touched_rows(grad, total, 1 if leaf.grad is None else leaf.grad.depth)
             grads.append(grad)
         steps, state = self._run(grads, weight, state, Gate(keep_leaf=seen))
         return [_as_buffer(step, total) for step, total in zip(steps, totals, strict=True)], state

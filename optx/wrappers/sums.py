@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optx.base.noise import straight_through
 from optx.base.numerics import is_inexact, wide_dtype
-from optx.base.placement import filled_like
+from optx.base.placement import filled_like, partitioned
 from optx.base.rows import IndexedSlices, put_rows, take_rows
 from optx.engine.gradients import scaled, zero_unless
 
@@ -63,7 +63,13 @@ def is_touched(total: jax.Array) -> jax.Array:
     return (total != 0) | ~jnp.signbit(total.real)
 
 
-def touched_rows(total: jax.Array) -> jax.Array:
-    """Each row's index if anything was added to it, and otherwise padding."""
-    listed = is_touched(total).any(tuple(range(1, total.ndim)))
-    return jnp.where(listed, jnp.arange(len(total)), len(total))
+def touched_rows(grad: jax.Array, total: jax.Array, depth: int) -> IndexedSlices:
+    """`grad` as rows of `depth`, which are padding where nothing was added to `total`."""
+
+    def flat(grad: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+        listed = is_touched(total).any(tuple(range(depth, total.ndim))).ravel()
+        rows = jnp.where(listed, jnp.arange(listed.size), listed.size)
+        return grad.reshape(listed.size, *total.shape[depth:]), rows
+
+    values, rows = flat(grad, total) if depth == 1 else partitioned(flat, grad, total)
+    return IndexedSlices.from_flat(values, rows, total.shape)

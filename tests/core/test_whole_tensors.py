@@ -39,6 +39,8 @@ OPTAX_CASES = [
     ("adafactor", {**SMALL, "decay_rate": 0.5, "decay_offset": -3, "clipping_threshold": None}),
     ("adafactor", {"factored": False, "multiply_by_parameter_scale": False, "eps": 1e-3}),
     ("lamb", {"b2": 0.9, "eps_root": 1e-4, "weight_decay": 0.3, "mask": MASK}),
+    ("lars", {"trust_coefficient": 0.5, "weight_decay": 0.3, "weight_decay_mask": MASK}),
+    ("lars", {"trust_coefficient": 0.5, "eps": 0.1, "trust_ratio_mask": MASK, "nesterov": True}),
 ]
 
 
@@ -52,7 +54,7 @@ def test_matches_optax_as_the_weights_move(name, options):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("adafactor", SMALL), ("lamb", {}), ("lion", {"cautious": True})],
+    [("adafactor", SMALL), ("lamb", {}), ("lars", {}), ("lion", {"cautious": True})],
 )
 def test_stacked_layers_step_as_separate_ones(name, options):
     make, shapes = getattr(optx, name), {"w": (2, 6, 5)}

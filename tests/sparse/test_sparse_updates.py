@@ -15,6 +15,8 @@ from tests.catalog import stepper, temporaries, train
 RULES = {
     name: getattr(rules, name)(*([0.1] if name == "adabound" else [])) for name in rules.__all__
 }
+RULES = {name: rule for name, rule in RULES.items() if rule.scope == "element"}
+del RULES["schedule_free_adamw"]  # Its rows share two scalars, which move on every step.
 RULES |= {
     "momentum": rules.momentum(0.9, nesterov=True),
     "amsgrad": rules.adam(amsgrad="corrected"),
