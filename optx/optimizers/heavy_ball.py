@@ -41,7 +41,7 @@ def momentum_rule(
 
 def trace_slot(rate_inside: bool, dtype: Any = None) -> Slot:
     """A momentum buffer, which means another thing with the rate inside it."""
-    return Slot(dtype=dtype, meaning="with the rate inside" if rate_inside else None)
+    return Slot(dtype=dtype, meaning="rate inside" if rate_inside else None)
 
 
 def momentum_options(momentum: Any, nesterov: bool, rate_inside: bool) -> dict[str, Any]:

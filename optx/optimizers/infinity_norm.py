@@ -22,7 +22,7 @@ def adamax_rule(
     """u ← max(b2·u, |g| + eps); d = (m/c1) / u, with c1 and its option as in `rules.adam`."""
     return Rule(
         _adamax,
-        {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="largest magnitude")},
+        {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="infinity norm")},
         scope="element",
         **moment_options(b1, b2, eps),
         exact=checks.flag("exact_correction", exact_correction),
