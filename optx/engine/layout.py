@@ -48,10 +48,13 @@ class Treatment(NamedTuple):
                     "None."
                 )
             shape = self._shape(name, slot, path, np.shape(param))
-            by_row = self.lazy and slot.dtype is None
             if shape is not None:
                 layouts[name] = storage.layout(
-                    shape, asked, signed=not slot.nonnegative, by_row=by_row
+                    shape,
+                    asked,
+                    signed=not slot.nonnegative,
+                    by_row=self.lazy and slot.dtype is None,
+                    precise=slot.rounding == "precise",
                 )
         return layouts
 
@@ -116,7 +119,8 @@ class Treatment(NamedTuple):
             full = filled_like(param, 0, dtype) + initial
         if plain:
             return Stored(full, {})
-        return storage.format_of(like).encode(full, like, lambda: jnp.uint32(2**31))
+        values, scales = storage.format_of(like).encode(full, like, storage.to_nearest)
+        return Stored(values, {k: x if x.ndim else replicated(x, param) for k, x in scales.items()})
 
     def _initial(self, slot: Any, param: jax.Array) -> jax.Array:
         view = self.view

@@ -12,6 +12,7 @@ import numpy as np
 from optx.base import checks, values
 
 Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
+Rounding: TypeAlias = Literal["dithered", "nearest", "precise"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Slot:
             absent and reads as None.
         meaning: A word that tells this slot from other rules' slots of the same name, so that
             `migrate` doesn't carry one into the other.
+        rounding: How a small `state_dtype` rounds it. `"dithered"` is right on average, but noisy.
+            A running maximum would collect that noise, so declare it `"nearest"`, and the average
+            that it watches `"precise"`, which takes a second byte in 8-bit state.
 
     Examples:
         >>> import optx
@@ -44,6 +48,7 @@ class Slot:
     dtype: Any = None
     shape: Callable[..., tuple[int, ...] | None] | None = None
     meaning: str | None = None
+    rounding: Rounding = "dithered"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -188,6 +193,7 @@ def _as_slot(name: str, slot: Slot | checks.Scalar) -> Slot:
     if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
         raise ValueError(f"slots has the name {name!r}; use an identifier with no leading _.")
     slot = slot if isinstance(slot, Slot) else Slot(slot)
+    checks.choice(f"rounding of slot {name}", slot.rounding, get_args(Rounding))
     if not (slot.shape is None or callable(slot.shape)):
         raise TypeError(
             f"The shape of slot {name} is {slot.shape!r}; pass a function of the gradient's sizes, "

@@ -1,5 +1,6 @@
 """Let a rule read and write slots as plain arrays, whatever their format."""
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.base import storage
-from optx.base.numerics import real_dtype, wide_dtype
+from optx.base.numerics import is_half, real_dtype, wide_dtype
 from optx.base.placement import sharded_like
 from optx.base.rows import put_rows, take_rows
 from optx.base.storage import Stored
@@ -84,18 +85,30 @@ class Slots:
             )
         if np.shape(value) != old.values.shape:
             value = jnp.zeros_like(old.values, wide_dtype([value])) + value
-        if self._declared[name].shape is not None:
+        slot = self._declared[name]
+        if slot.shape is not None:
             value = sharded_like(jnp.asarray(value), old.values)
-        fixed_dtype = self._declared[name].dtype is not None
-        if fixed_dtype:  # As with Optax's mu_dtype, this step goes on with the exact value.
+        if slot.dtype is not None:  # As with Optax's mu_dtype, this step goes on unrounded.
             self._unrounded[name] = value
-        form = storage.format_of(old, stochastic=not fixed_dtype)
-        new = form.encode(value, old, lambda: self._step.dither(zlib.crc32(name.encode())))
-        if (keep := self._keep) is not None:
-            new = jax.tree.map(lambda new, old: jnp.where(keep, new, old), new, old)
-        if (rows := self._rows) is not None and old.values.ndim:
-            new = jax.tree.map(lambda table, x: put_rows(table, rows, x), self._stored[name], new)
+        new = self._encoded(name, value, old)
+        if (rows := self._rows) is not None:
+            new = jax.tree.map(
+                lambda whole, x: put_rows(whole, rows, x) if x.ndim else x, self._stored[name], new
+            )
         self._stored[name] = new
+
+    def _encoded(self, name: str, value: jax.Array, old: Stored) -> Stored:
+        """`value` in the format of `old`, or `old` itself if this step doesn't count."""
+        slot, keep = self._declared[name], self._keep
+        form = storage.format_of(old, stochastic=slot.dtype is None)
+        dither = functools.partial(self._step.dither, zlib.crc32(name.encode()))
+        bits = storage.to_nearest if slot.rounding == "nearest" else dither
+        if keep is not None and is_half(old.values):
+            # It re-encodes to itself, and XLA's CPU back end would copy the slot to select later.
+            return form.encode(jnp.where(keep, value, form.decode(old, value.dtype)), old, bits)
+        values, scales = form.encode(value, old, bits)
+        new = Stored(values, jax.tree.map(sharded_like, scales, old.scales))
+        return new if keep is None else jax.tree.map(functools.partial(jnp.where, keep), new, old)
 
     def _part(self, name: str) -> Stored | None:
         if name not in self._declared:
@@ -104,6 +117,7 @@ class Slots:
                 "add it to the Rule's slots."
             )
         stored, rows = self._stored.get(name), self._rows
-        if stored is None or rows is None or not stored.values.ndim:  # All rows share a scalar.
+        if rows is None:
             return stored
-        return jax.tree.map(lambda x: take_rows(x, rows), stored)
+        # All rows share a scalar.
+        return jax.tree.map(lambda x: take_rows(x, rows) if x.ndim else x, stored)

@@ -98,11 +98,14 @@ class Step:
         """Like `random_bits`, but each element's values are spread evenly over the steps.
 
         Rounding a slow average with these leaves an error of about one rounding step, where
-        independent draws would add up to a random walk.
+        independent draws would add up to a random walk. An even sequence resonates with whatever
+        recurs at certain periods, so it starts afresh every 4,096 steps, and on every step for lazy
+        rows, which see only some of the steps.
         """
         golden = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
-        start = self._bits(jnp.full_like(self._counts, np.uint32(seed), jnp.uint32))
-        return start + self._own(self._counts.astype(jnp.uint32) * golden)
+        counts = self._counts.astype(jnp.uint32)
+        start = self._bits(np.uint32(seed) + (counts // 4096 if self._rows is None else counts))
+        return start + self._own(counts * golden)
 
     def _bits(self, keys: jax.Array) -> jax.Array:
         key = self._own(noise.mix(noise.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32)))

@@ -12,6 +12,10 @@ from optx.base.numerics import abs_sq
 from optx.engine import Slot, Slots, Step
 
 SQUARES = Slot(nonnegative=True)
+SQUARES_AND_MAX = {
+    "nu": Slot(nonnegative=True, rounding="precise"),
+    "nu_max": Slot(nonnegative=True, rounding="nearest"),
+}
 
 
 def moment_options(b1: Any, b2: Any, eps: Any) -> dict[str, Any]:

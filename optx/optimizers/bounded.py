@@ -11,7 +11,14 @@ from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
 from optx.engine.decay import value_at
-from optx.optimizers.averages import SQUARES, average, mass, moment_options, running_max
+from optx.optimizers.averages import (
+    SQUARES,
+    SQUARES_AND_MAX,
+    average,
+    mass,
+    moment_options,
+    running_max,
+)
 
 
 def adabound_rule(
@@ -30,7 +37,7 @@ def adabound_rule(
     """
     return Rule(
         _adabound,
-        {"mu": 0.0, "nu": SQUARES, **({"nu_max": SQUARES} if amsbound else {})},
+        {"mu": 0.0, "nu": SQUARES, **(SQUARES_AND_MAX if amsbound else {})},
         scope="element",
         **moment_options(b1, b2, eps),
         base=checks.number("base_learning_rate", base_learning_rate, "(0, inf)"),

@@ -14,6 +14,7 @@ from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_
 from optx.engine.slots import checked_dtype
 from optx.optimizers.averages import (
     SQUARES,
+    SQUARES_AND_MAX,
     average,
     first_moment,
     gain,
@@ -51,7 +52,7 @@ def adam_rule(
     slots = {"mu": Slot(dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)), "nu": SQUARES}
     return Rule(
         adam_direction,
-        {**slots, "nu_max": SQUARES} if amsgrad else slots,
+        slots | SQUARES_AND_MAX if amsgrad else slots,
         scope="element",
         **moment_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),

@@ -17,12 +17,15 @@ from jax import Array
 from optx.base import checks, trees
 from optx.base.noise import round_to
 from optx.base.numerics import is_half
+from optx.base.storage import BFLOAT16_BITS
 from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slots, Step, gates, scale_by_rule
+from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
 from optx.wrappers import inner
+
+_RESIDUAL = Slot(dtype=BFLOAT16_BITS)
 
 
 @declare(gated=True, rounds=True, inner=("inner",), buffers=("rounding",))
@@ -55,7 +58,7 @@ def kahan(tx: optax.GradientTransformation) -> Transformation[RoundingState]:
         [0.9375]
     """
     return _rounded(
-        "kahan", tx, lambda salt: Rule(_compensated, {"residual": 0.0}, scope="element")
+        "kahan", tx, lambda salt: Rule(_compensated, {"residual": _RESIDUAL}, scope="element")
     )
 
 
@@ -113,7 +116,7 @@ def _rounded(name: str, tx: Any, make_rule: Callable[[int], Rule]) -> Transforma
         paths, leaves, _ = trees.flatten(params)
         own = " ".join(path for path, leaf in zip(paths, leaves, strict=True) if is_half(leaf))
         rule = make_rule(zlib.crc32(own.encode()))
-        return scale_by_rule(rule, lazy=True, state_dtype=jnp.bfloat16)
+        return scale_by_rule(rule, lazy=True)
 
     def halves(params: Any) -> Any:
         return jax.tree.map(lambda p: p if is_half(p) else None, params)

@@ -1,0 +1,143 @@
+"""Numbers as one-byte logarithmic codes, relative to a scale that a row or a column shares."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx.base.placement import is_local
+
+# The bits of a positive float32 are a piecewise-linear logarithm, so coding takes integer steps.
+_OCTAVE = 1 << 23
+_INF = 255 * _OCTAVE
+_SIGN = np.int32(-(2**31))
+
+
+class LogCode:
+    """Codes a number's height, in octaves, above the floor of its row.
+
+    A signed byte is a sign and a level. The levels climb 16 octaves at 4 to an octave, and then 4
+    more at 16 to an octave, up to the row's largest. An unsigned byte holds squares, and climbs
+    twice as far. The lowest level is zero and the highest infinity. A second byte adds precision.
+
+    An outlier would lift the floor above the rest of its row. So the lower half of the range has a
+    floor of its own, which stays with the row's even or odd elements if those are all far below.
+    A row's scale is a uint16 of the two floors' exponents.
+
+    Out of range, a signed value rounds toward zero and an unsigned one away from it, so a ratio
+    like Adam's m/√v can only shrink.
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = np.dtype(dtype)
+        self._signed = self.dtype.kind == "i"
+        self._last = int(np.iinfo(self.dtype).max)
+        self._shift = 27 - 8 * self.dtype.itemsize  # The bits of a float32 that a fine level drops.
+        unit = _OCTAVE if self._signed else 2 * _OCTAVE
+        self._middle, self._knee, self._top = 10 * unit, 16 * unit, 20 * unit
+        self._margin = 3 * unit
+
+    def scales(self, x: jax.Array, shape: Sequence[int]) -> jax.Array:
+        """The scales of float32 `x`. A row spans the axes along which `shape` is shorter."""
+        axes = tuple(axis for axis in range(x.ndim) if shape[axis] != x.shape[axis])
+        # Floors are powers of two, so that a value keeps its place on the grid when they move.
+        # Inf and NaN overflow to negative numbers here, and so move none.
+        even, odd = _peaks(_magnitude(x) + (_OCTAVE + (2 << self._shift)), axes)
+        larger, smaller = jnp.maximum(even, odd), jnp.minimum(even, odd)
+        upper = jnp.maximum(larger - (self._top >> 23), 0)
+        lower = jnp.clip(smaller + ((self._margin - self._middle) >> 23), 0, upper)
+        all_zero = smaller <= 1
+        return (upper << 8 | jnp.where(all_zero, upper, lower)).astype(jnp.uint16)
+
+    def encode(self, x: jax.Array, scales: jax.Array, bits: jax.Array) -> jax.Array:
+        """The codes of float32 `x`. Uniform uint32 `bits` round it without bias."""
+        upper, lower = _floors(scales)
+        word = _magnitude(x)
+        height = jnp.clip(word - upper, self._middle, self._top - (1 << self._shift))
+        height = jnp.minimum(height, word - lower)
+        exact = jnp.maximum(height >> 2, height - self._knee // 4 * 3)
+        level = (exact + (bits >> (32 - self._shift)).astype(jnp.int32)) >> self._shift
+        # End on a narrow select: XLA would redo a final cast from the old codes, and copy them.
+        if self._signed:
+            codes = jnp.maximum(level, 0).astype(self.dtype)
+            return jnp.where(x < 0, codes | ~self._last, codes)
+        return jnp.where(x == 0, 0, jnp.maximum(level, 1).astype(self.dtype))
+
+    def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
+        """The float32 values of `codes`."""
+        upper, lower = _floors(scales)
+        codes = codes.astype(jnp.int32)
+        exact = (codes << self._shift) & (self._last << self._shift)
+        height = jnp.minimum(exact << 2, exact + self._knee // 4 * 3)
+        # What lay between the two halves has the middle level, which the sign gives to one of them.
+        is_low = height <= self._middle if self._signed else height < self._middle
+        word = jnp.where(height == 0, 0, height + jnp.where(is_low, lower, upper))
+        word = jnp.where(height < self._top - (1 << self._shift), word, _INF)
+        return lax.bitcast_convert_type(word | codes & _SIGN if self._signed else word, jnp.float32)
+
+
+def scales_shape(shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:
+    """`shape` with 1 for the axes that share a scale; `by_row` keeps a table's rows apart.
+
+    Only whole axes share one: splitting an axis is a copy on TPU, and a gather on a mesh.
+    """
+    if by_row:
+        candidates, enough = list(range(len(shape) - 1, 0, -1)), 16
+    else:
+        # The longest first. A TPU is slow to spread a scale along a last axis that isn't very long.
+        appeal = [*shape[:-1], math.inf if shape[-1] >= 2048 else shape[-1] / 4]
+        candidates, enough = sorted(range(len(shape)), key=lambda axis: -appeal[axis]), 64
+    grid = list(shape)
+    for axis in candidates:
+        if math.prod(shape) < enough * math.prod(grid):
+            grid[axis] = 1
+    return tuple(grid)
+
+
+def _magnitude(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32) & ~_SIGN
+
+
+def _floors(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    scales = scales.astype(jnp.int32)
+    return scales >> 8 << 23, (scales & 255) << 23
+
+
+def _peaks(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
+    """The largest exponents over `axes`, at the even and the odd places along the longest."""
+    along = max(axes, key=lambda axis: words.shape[axis])
+
+    def masked(x: jax.Array) -> list[jax.Array]:
+        odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1
+        return [jnp.where(odd == side, x, 0).max(axes, keepdims=True, initial=0) for side in (0, 1)]
+
+    def anywhere(words: jax.Array) -> list[jax.Array]:
+        return [peak >> 23 for peak in masked(words)]
+
+    def on_cpu(words: jax.Array) -> list[jax.Array]:
+        return [peak.astype(jnp.int32) for peak in masked(_condensed(words, along))]
+
+    if not is_local(words):
+        return anywhere(words)
+    return lax.platform_dependent(words, cpu=on_cpu, default=anywhere)
+
+
+def _condensed(words: jax.Array, axis: int) -> jax.Array:
+    """A few exponents with the maxima of `words` at the even and at the odd places along `axis`.
+
+    XLA's CPU back end writes a reduction's whole input to memory, and is quick only with bytes.
+    """
+
+    def exponents(words: jax.Array) -> jax.Array:
+        return (jnp.maximum(words, 0) >> 23).astype(jnp.uint8)
+
+    size, parts, lanes = words.shape[axis], 8, 32
+    body, tail = jnp.split(words, [size - size % (parts * lanes)], axis)
+    folded = exponents(functools.reduce(jnp.maximum, jnp.split(body, parts, axis)))
+    grid = (*words.shape[:axis], size // (parts * lanes), lanes, *words.shape[axis + 1 :])
+    return jnp.concatenate([folded.reshape(grid).max(axis, initial=0), exponents(tail)], axis)
