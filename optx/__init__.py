@@ -11,6 +11,7 @@ from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.migration import MigrationWarning, migrate
 from optx.optimizers import (
     adabound,
     adadelta,
@@ -73,6 +74,7 @@ from optx.wrappers import (
 
 __all__ = [
     "IndexedSlices",
+    "MigrationWarning",
     "Rule",
     "RuleState",
     "Slot",
@@ -108,6 +110,7 @@ __all__ = [
     "lion",
     "log_norms",
     "metrics",
+    "migrate",
     "muon",
     "nadam",
     "nadamw",

@@ -7,8 +7,8 @@ import pytest
 
 import optx
 
-LAYERS = """base autodiff engine sign_decay optimizers rules pieces wrappers reporting compat config
-testing cli"""
+LAYERS = """base autodiff engine sign_decay optimizers rules pieces wrappers reporting migration
+compat config testing cli"""
 PACKAGE = Path(optx.__file__).parent
 
 

@@ -1,0 +1,84 @@
+"""Read a live state, and the plain data that Orbax and Flax restore, in one way.
+
+Plain data has lost its types and its order. Tuples may be lists or dicts, Flax's boxes are dicts of
+one `value`, and whatever was empty may be None, `{}` or gone.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from optx.base import trees
+
+
+def is_array(node: Any) -> bool:
+    """Whether `node` is data, and no container."""
+    return isinstance(node, int | float) or (hasattr(node, "shape") and hasattr(node, "dtype"))
+
+
+def fields(node: Any) -> dict[str, Any]:
+    """What is directly inside `node`, by name or index."""
+    if hasattr(node, "_fields"):
+        return node._asdict()
+    if isinstance(node, dict):
+        return {str(key): child for key, child in node.items()}
+    if node is None or is_array(node):
+        return {}
+    children = jax.tree.leaves_with_path(node, lambda x: x is not node)
+    return {trees.path_of(keys): child for keys, child in children if keys}
+
+
+def unboxed(node: Any) -> Any:
+    """The array in a restored box, or else `node`."""
+    return node["value"] if isinstance(node, Mapping) and set(node) == {"value"} else node
+
+
+def is_empty(node: Any) -> bool:
+    """Whether there is no array in `node`."""
+    return not any(map(is_array, jax.tree.leaves(node)))
+
+
+def arrays(node: Any, known: Iterable[str] = ()) -> dict[str, Any]:
+    """The arrays under `node` by path. A last `value` is a box, unless that path is `known`."""
+    paths, leaves, _ = trees.flatten(node)
+    known = frozenset(known)
+
+    def bare(path: str) -> str:
+        stem, _, last = path.rpartition("/")
+        path = stem if last == "value" and path not in known else path
+        return "" if path == trees.key("") and "" in known else path
+
+    trees.require_distinct(paths)
+    return {bare(path): x for path, x in zip(paths, leaves, strict=True) if is_array(x)}
+
+
+class Order:
+    """The order in which JAX flattened the parameters, by which some arrays of a state go."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._siblings: dict[tuple[str, ...], dict[str, int]] = {}
+        for path in paths:
+            names = tuple(path.split("/"))
+            for depth, name in enumerate(names):
+                siblings = self._siblings.setdefault(names[:depth], {})
+                siblings.setdefault(name, len(siblings))
+
+    def sorted(self, paths: Iterable[str]) -> list[str]:
+        """`paths` in the parameters' order, and in a dict's or a list's where that doesn't tell."""
+        return sorted(paths, key=functools.cmp_to_key(self._compare))
+
+    def _compare(self, first: str, second: str) -> int:
+        prefix: tuple[str, ...] = ()
+        for a, b in zip(first.split("/"), second.split("/"), strict=False):
+            if a != b:
+                rank = self._siblings.get(prefix, {})
+                before = rank[a] < rank[b] if a in rank and b in rank else _natural(a) < _natural(b)
+                return -1 if before else 1
+            prefix += (a,)
+        return 0
+
+
+def _natural(name: str) -> tuple[int, str]:
+    return (int(name), "") if name.isdecimal() else (-1, name)
