@@ -60,14 +60,15 @@ def _schedule_free(
 
     slots.peak_rate = jnp.maximum(slots.peak_rate, step.rate)
     weight = step.count**r * slots.peak_rate**power
+    earlier = slots.weight_sum
     slots.weight_sum += weight
-    c = safe_divide(weight, slots.weight_sum)
 
     # As z moves by -lr·u, y follows by its share. Then x closes the share c of its gap to z.
     followed = (1 - b1) * step.rate * u
-    offset = slots.eval_offset + followed
-    slots.eval_offset = (1 - c) * offset
-    return followed + c * b1 / (1 - b1) * offset
+    slots.eval_offset = (slots.eval_offset + followed) * safe_divide(earlier, slots.weight_sum)
+    # Working back from the new offset lets XLA overwrite the old one. Until c < 1 there is none.
+    closed = jnp.where(earlier > 0, slots.eval_offset * safe_divide(weight, earlier), followed)
+    return followed + b1 / (1 - b1) * closed
 
 
 def _average(param: Array, eval_offset: Array, **others: Any) -> Array:
