@@ -12,10 +12,14 @@ from optx.base.numerics import abs_sq
 from optx.engine import Slot, Slots, Step
 
 SQUARES = Slot(nonnegative=True)
-SQUARES_AND_MAX = {
-    "nu": Slot(nonnegative=True, rounding="precise"),
-    "nu_max": Slot(nonnegative=True, rounding="nearest"),
-}
+
+
+def squares_and_max(raw: bool) -> dict[str, Slot]:
+    """The slots of v and of its running maximum, taken before the correction if `raw`."""
+    return {
+        "nu": Slot(nonnegative=True, rounding="precise"),
+        "nu_max": Slot(nonnegative=True, rounding="nearest", meaning="raw" if raw else None),
+    }
 
 
 def moment_options(b1: Any, b2: Any, eps: Any) -> dict[str, Any]:

@@ -13,11 +13,11 @@ from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
 from optx.engine.decay import value_at
 from optx.optimizers.averages import (
     SQUARES,
-    SQUARES_AND_MAX,
     average,
     mass,
     moment_options,
     running_max,
+    squares_and_max,
 )
 
 
@@ -37,7 +37,7 @@ def adabound_rule(
     """
     return Rule(
         _adabound,
-        {"mu": 0.0, "nu": SQUARES, **(SQUARES_AND_MAX if amsbound else {})},
+        {"mu": 0.0, "nu": SQUARES, **(squares_and_max(raw=True) if amsbound else {})},
         scope="element",
         **moment_options(b1, b2, eps),
         base=checks.number("base_learning_rate", base_learning_rate, "(0, inf)"),

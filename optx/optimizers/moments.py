@@ -14,12 +14,12 @@ from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_
 from optx.engine.slots import checked_dtype
 from optx.optimizers.averages import (
     SQUARES,
-    SQUARES_AND_MAX,
     average,
     first_moment,
     gain,
     moment_options,
     running_max,
+    squares_and_max,
 )
 from optx.optimizers.heavy_ball import FLOAT_DTYPES
 
@@ -52,7 +52,7 @@ def adam_rule(
     slots = {"mu": Slot(dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)), "nu": SQUARES}
     return Rule(
         adam_direction,
-        slots | SQUARES_AND_MAX if amsgrad else slots,
+        slots | squares_and_max(raw=amsgrad == "raw") if amsgrad else slots,
         scope="element",
         **moment_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),

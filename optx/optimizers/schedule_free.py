@@ -14,6 +14,7 @@ from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
 from optx.engine.decay import value_at
 from optx.optimizers.averages import SQUARES, gain
 
+_OFFSET = Slot(rounding="precise")  # It fades so slowly that one byte's noise would pile up.
 _SCALAR = Slot(nonnegative=True, shape=lambda *sizes: ())
 
 
@@ -31,7 +32,7 @@ def schedule_free_adamw_rule(
     """
     return Rule(
         _schedule_free,
-        {"eval_offset": 0.0, "nu": SQUARES, "peak_rate": _SCALAR, "weight_sum": _SCALAR},
+        {"eval_offset": _OFFSET, "nu": SQUARES, "peak_rate": _SCALAR, "weight_sum": _SCALAR},
         scope="element",
         applies_rate=True,
         evaluate=_average,
