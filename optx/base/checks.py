@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optx.base import jax_names
+
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
@@ -25,7 +27,7 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> Scalar:
     """
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         _check_scalar_array(name, value)
-        if isinstance(value, jax.core.Tracer):
+        if jax_names.is_traced(value):
             return value
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; pass a real number.")

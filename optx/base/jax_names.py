@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.extend.core
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.sparse import JAXSparse
 from jax.extend.core import Literal
 
 enable_x64 = jax.enable_x64
@@ -24,6 +25,11 @@ jaxprs_in_params = _core.jaxprs_in_params
 def is_traced(x: Any) -> bool:
     """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""
     return isinstance(x, jax.core.Tracer)
+
+
+def is_sparse_matrix(x: Any) -> bool:
+    """Whether `x` is one of JAX's experimental sparse arrays, such as a BCOO."""
+    return isinstance(x, JAXSparse)
 
 
 def is_symbolic_zero(cotangent: Any) -> bool:

@@ -7,23 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optx.base import jax_names
+
 
 def spec_of(x: Any) -> tuple[Any, ...]:
     """The explicit mesh axes that split each dimension of `x`; all None on an automatic mesh."""
-    spec = tuple(jax.typeof(x).sharding.spec)
+    spec = tuple(jax_names.typed_sharding(x).spec)
     return spec + (None,) * (jnp.ndim(x) - len(spec))
 
 
 def is_local(x: Any) -> bool:
     """Whether the type of `x` shows that no compiler-inserted communication can involve it."""
-    mesh = jax.typeof(x).sharding.mesh
+    mesh = jax_names.typed_sharding(x).mesh
     return all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items())
 
 
 def may_be_sharded(x: Any) -> bool:
     """Whether `x` is split across devices, or is traced on a mesh that doesn't tell."""
-    if isinstance(x, jax.core.Tracer):
-        undecided = bool(jax.typeof(x).sharding.mesh.auto_axes) and not is_local(x)
+    if jax_names.is_traced(x):
+        undecided = bool(jax_names.typed_sharding(x).mesh.auto_axes) and not is_local(x)
         return undecided or any(spec_of(x))
     sharding = getattr(x, "sharding", None)
     return isinstance(sharding, NamedSharding) and any(sharding.spec)
@@ -35,21 +37,21 @@ def partitioned(fun: Callable[..., Any], *args: Any, spec: Any = ()) -> Any:
     Explicit meshes refuse a gather, scatter, dot or reshape whose sharding is ambiguous. For
     several results, `spec` is a tree with a `PartitionSpec` for each.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+    meshes = (jax_names.typed_sharding(x).mesh for x in jax.tree.leaves(args))
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return fun(*args)
     specs = PartitionSpec(*spec) if type(spec) is tuple else spec
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=specs)
+    with jax_names.use_abstract_mesh(mesh):
+        automatic = jax_names.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=specs)
         return jax.jit(automatic)(*args)
 
 
 def typed_like(x: jax.Array, other: jax.Array) -> jax.Array:
     """`x` with the sharding type of `other`, which differs inside and outside `auto_axes`."""
-    wanted = jax.typeof(other).sharding
-    same = wanted.mesh.empty or wanted.mesh == jax.typeof(x).sharding.mesh
-    return x if same else jax.sharding.reshard(x, wanted)
+    wanted = jax_names.typed_sharding(other)
+    same = wanted.mesh.empty or wanted.mesh == jax_names.typed_sharding(x).mesh
+    return x if same else jax_names.reshard(x, wanted)
 
 
 def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -58,18 +60,18 @@ def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
     return (
         x
         if same
-        else jax.sharding.reshard(x, jax.typeof(other).sharding.update(mesh=_mesh(x, other)))
+        else jax_names.reshard(x, jax_names.typed_sharding(other).update(mesh=_mesh(x, other)))
     )
 
 
 def _mesh(*arrays: jax.Array) -> Any:
-    return next(mesh for x in arrays if not (mesh := jax.typeof(x).sharding.mesh).empty)
+    return next(mesh for x in arrays if not (mesh := jax_names.typed_sharding(x).mesh).empty)
 
 
 def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
     """An array of `value` with the shape and sharding of `param`. It reads `param`."""
     filled = jnp.full_like(param, value, dtype)
-    if not isinstance(param, jax.core.Tracer):
+    if not jax_names.is_traced(param):
         return filled
     # An automatic mesh replicates a constant, but a select follows the operand it never picks.
     # Without the barrier, the TPU's and the GPU's compilers drop the select first.
@@ -80,7 +82,7 @@ def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
 def replicated(x: Any, params: Any) -> Any:
     """`x` copied to every device that holds `params`, so that a step returns it unmoved."""
     for param in jax.tree.leaves(params):
-        if isinstance(param, jax.core.Tracer) or not isinstance(param, jax.Array):
+        if jax_names.is_traced(param) or not isinstance(param, jax.Array):
             continue
         if isinstance(param.sharding, NamedSharding):
             everywhere = NamedSharding(param.sharding.mesh, PartitionSpec())

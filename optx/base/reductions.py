@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from optx.base.fences import fenced
+from optx.base.jax_names import varying_axes
 from optx.base.numerics import abs_sq, real_dtype, safe_sqrt, wide_dtype, widen
 from optx.base.placement import is_local, partitioned
 from optx.base.rows import IndexedSlices
@@ -138,10 +139,6 @@ def _copies(x: jax.Array, axis_name: Any) -> int:
     """How many shards along `axis_name` hold this same `x`, where `shard_map` tracks that."""
     copies = 1
     for axis in axis_name if isinstance(axis_name, tuple | list) else [axis_name]:
-        if axis in _varying(lax.axis_index(axis)) and axis not in _varying(x):
+        if axis in varying_axes(lax.axis_index(axis)) and axis not in varying_axes(x):
             copies *= lax.axis_size(axis)
     return copies
-
-
-def _varying(x: jax.Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import optax
 
+from optx.base import jax_names
 from optx.base.rows import IndexedSlices
 
 Patterns: TypeAlias = str | Sequence[str]
@@ -249,6 +250,6 @@ def _prefixes(path: str) -> Iterable[str]:
 
 def _as_bool(name: str, path: str, flag: Any) -> bool:
     known = isinstance(flag, int | np.bool_ | np.ndarray | jax.Array)
-    if not known or isinstance(flag, jax.core.Tracer) or np.ndim(flag) or flag not in (0, 1):
+    if not known or jax_names.is_traced(flag) or np.ndim(flag) or flag not in (0, 1):
         raise ValueError(f"{name} gives {flag!r} for {show(path)}; give it True or False.")
     return bool(flag)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias
 
-import jax
 import optax
 
-from optx.base import checks
+from optx.base import checks, jax_names
 from optx.base.checks import ScalarOrSchedule
 from optx.base.values import Transformation
 from optx.pieces.chaining import chain
@@ -39,7 +38,7 @@ def amsgrad_form(amsgrad: Any) -> str | None:
 
 def differs(value: Any, usual: float) -> bool:
     """Whether `value` is known not to be `usual`. A tracer was checked when it was a number."""
-    return not isinstance(value, jax.core.Tracer) and bool(value != usual)
+    return not jax_names.is_traced(value) and bool(value != usual)
 
 
 def refuse(name: str, value: Any, reason: str, remedy: str) -> NoReturn:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from optx.base import jax_names
 from optx.base.checks import Schedule
 
 MAX_POINTS = 24
@@ -15,7 +16,7 @@ _FORMATS = ("png", "svg", "pdf", "eps", "jpg", "jpeg", "webp")
 
 def sample(schedule: Schedule, steps: np.ndarray) -> np.ndarray:
     """The rate at each of `steps`, in float64, so that rounding makes no plateaus or wiggles."""
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+    with jax_names.enable_x64(True), jax.numpy_dtype_promotion("standard"):
         return np.asarray(jax.jit(jax.vmap(schedule))(steps), float)
 
 

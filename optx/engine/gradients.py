@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental.sparse import JAXSparse
 
-from optx.base import trees
+from optx.base import jax_names, trees
 from optx.base.numerics import dtype_of, is_half, is_inexact, wide_dtype
 from optx.base.rows import IndexedSlices
 
@@ -170,8 +169,8 @@ def _with_structure(grads: trees.Flat, reference: trees.Flat, name: str) -> tree
 
 
 def _refuse_jax_sparse(updates: Any) -> None:
-    for keys, node in jax.tree.leaves_with_path(updates, lambda x: isinstance(x, JAXSparse)):
-        if isinstance(node, JAXSparse):
+    for keys, node in jax.tree.leaves_with_path(updates, lambda x: jax_names.is_sparse_matrix(x)):
+        if jax_names.is_sparse_matrix(node):
             raise TypeError(
                 f"The gradient at {trees.show(trees.path_of(keys))} is a {type(node).__name__}; "
                 "pass its rows as optx.IndexedSlices(values, indices, shape), or call todense()."

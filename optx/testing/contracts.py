@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import trees
+from optx.base import jax_names, trees
 from optx.base.numerics import is_inexact
 from optx.base.rows import IndexedSlices
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
@@ -54,7 +54,7 @@ def _rounds_weights(updates: list[Any], params: Any) -> bool:
 
 def double_precision(trial: Trial) -> None:
     """Float64 parameters get float64 updates, and float32 ones don't when x64 is on."""
-    with jax.enable_x64():
+    with jax_names.enable_x64():
         for dtype in ("float32", "float64"):
             params = cast(trial.params, dtype)
             state = trial.tx.init(params)

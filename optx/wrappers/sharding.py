@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from optx.base import checks, trees
+from optx.base import checks, jax_names, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import spec_of
 from optx.base.traits import traits_of
@@ -47,7 +47,7 @@ def shard_state(
     def place(x: Any, spec: Any) -> Any:
         sharding = NamedSharding(mesh, PartitionSpec(*spec))
         if explicit:
-            return jax.sharding.reshard(x, sharding)
+            return jax_names.reshard(x, sharding)
         return jax.lax.with_sharding_constraint(x, sharding)
 
     def split(x: Any) -> Any:
@@ -92,9 +92,7 @@ def shard_state(
     def on_mesh(x: Any) -> Any:
         if not (hasattr(x, "shape") or is_inexact(x)):
             return None  # A function in an Equinox model, say.
-        placed = isinstance(x, jax.core.Tracer) or isinstance(
-            getattr(x, "sharding", None), NamedSharding
-        )
+        placed = jax_names.is_traced(x) or isinstance(getattr(x, "sharding", None), NamedSharding)
         return x if placed else jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
     def init(params: Any) -> Any:

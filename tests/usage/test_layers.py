@@ -1,6 +1,7 @@
 import ast
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,10 @@ def test_public_functions_have_examples(module):
     module = importlib.import_module(module)
     functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
     assert [f.__name__ for f in functions if ">>>" not in (f.__doc__ or "")] == []
+
+
+def test_one_module_holds_the_less_stable_names_of_jax():
+    modules = "core|extend|experimental|interpreters|custom_derivatives|typeof|enable_x64"
+    names = re.compile(rf"jax\.({modules}|(sharding\.)?(reshard|auto_axes|use_abstract_mesh))\b")
+    users = [file.name for file in PACKAGE.rglob("*.py") if names.search(file.read_text("utf-8"))]
+    assert users == ["jax_names.py"]
