@@ -10,7 +10,7 @@ from optx import compat
 from tests.compat import replay
 from tests.recorders import problem
 
-BFLOAT16_TOLERANCE = 0.05
+BFLOAT16_TOLERANCE = 0.03
 
 
 @pytest.mark.parametrize(("module", "run"), replay.cases("runs"))
