@@ -10,8 +10,9 @@ from optx.base.checks import ScalarOrSchedule
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import Betas
-from optx.compat.torch.schedules import Scheduler, cycled_betas
+from optx.compat.torch.scheduler import Scheduler, cycled_betas
 from optx.engine.decay import value_at
+from optx.engine.transform import Decay
 
 __all__ = ["AdaBound", "AdaBoundW"]
 
@@ -79,7 +80,7 @@ def _optimizer(
     weight_decay: Any,
     mask: Mask | None,
     amsbound: bool,
-    decay: str,
+    decay: Decay,
 ) -> Transformation:
     base = lr.lr if isinstance(lr, Scheduler) else value_at(lr, jnp.zeros((), jnp.int32))
     name = "The first value of lr, by which the bounds are divided," if callable(lr) else "lr"

@@ -1,6 +1,7 @@
 """The whole section: groups, and the wrappers round them."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optx import wrappers
@@ -14,7 +15,7 @@ from optx.config.stages import DECAY_KEYS, EXEMPTION_KEYS, Chain
 from optx.engine.gradients import line_up
 from optx.wrappers.grouping import DEFAULT, assign, group_name
 
-_WRAPPERS = {  # From the inside out.
+_WRAPPERS: dict[str, Callable[..., Any]] = {  # From the inside out.
     "log_norms": wrappers.log_norms,
     "kahan": wrappers.kahan,
     "stochastic_rounding": wrappers.stochastic_rounding,
@@ -59,7 +60,8 @@ def build_optimizer(
     chain, run = build(document, epochs, step_each_epoch)
     for message in run.warnings:
         warnings.warn(message, ConfigWarning, stacklevel=2)
-    tx, rate = Transformation(*chain.tx), as_schedule(chain.rate.result)
+    tx: Transformation = Transformation(*chain.tx)
+    rate = as_schedule(chain.rate.result)
     rate = rate if isinstance(rate, values.Value) else values.ScheduleValue(rate)
     # A config may name parts of Optax, which aren't values, so the config itself is the call.
     recipe = (document.essentials(), run.epochs, run.step_each_epoch)

@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 import optax
 
 from optx import compat, optimizers, sign_decay
+from optx.base.checks import Schedule
+from optx.base.values import Transformation
+from optx.compat.torch.scheduler import Scheduler
 from optx.config import paddleocr_optimizers, paddleocr_schedules
 from optx.config.sections import Entry, closest
 
@@ -97,7 +100,7 @@ def _tables() -> dict[str, dict[str, Target]]:
     every_schedule = [
         *rates,
         *fades,
-        *(target for target in presets if not _transforms(target)),
+        *(target for target in presets if _returns(target) in (Schedule, Scheduler)),
         *_members("optax", optax.schedules, _OPTAX_SCHEDULES.split()),
     ]
     penalties = _table(_paddleocr(paddleocr_schedules.REGULARIZERS), [])
@@ -134,10 +137,11 @@ def _presets() -> Iterator[Target]:
         yield from _members(name, module, module.__all__)
 
 
-def _transforms(target: Target) -> bool:
-    returns = inspect.signature(target.function).return_annotation
-    return optax.GradientTransformation in getattr(returns, "__mro__", ())
+def _returns(target: Target) -> Any:
+    annotation = inspect.signature(target.function).return_annotation
+    return Transformation if get_origin(annotation) is Transformation else annotation
 
 
 def _is_optimizer(target: Target) -> bool:
-    return _transforms(target) and next(iter(target.parameters)) in ("lr", "learning_rate")
+    takes_rate = next(iter(target.parameters)) in ("lr", "learning_rate")
+    return takes_rate and _returns(target) is Transformation

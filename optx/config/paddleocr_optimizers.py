@@ -14,6 +14,7 @@ from optx.base import trees
 from optx.base.checks import ScalarOrSchedule
 from optx.base.values import Transformation
 from optx.compat import shared_rules
+from optx.engine.transform import Decay
 
 
 def Momentum(
@@ -107,7 +108,13 @@ def all_but(
 
 
 def _optimizer(
-    rule: engine.Rule, rate: Any, wd: Any, mask: Any, lazy: bool, dtype: Any, decay: str = "coupled"
+    rule: engine.Rule,
+    rate: Any,
+    wd: Any,
+    mask: Any,
+    lazy: bool,
+    dtype: Any,
+    decay: Decay = "coupled",
 ) -> Transformation:
     return engine.optimizer(
         rule, rate, weight_decay=wd, mask=mask, decay=decay, lazy=lazy, state_dtype=dtype

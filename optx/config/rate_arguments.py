@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from optx.compat.torch.schedules import cycled
+from optx.compat.torch.scheduler import cycled
 from optx.compat.transformers.optimizers import relative_rate
 from optx.config import calls
 from optx.config.calls import Call

@@ -6,7 +6,7 @@ from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import Betas, amsgrad_form
 from optx.compat.torch.preset import preset
-from optx.compat.torch.schedules import cycled_betas
+from optx.compat.torch.scheduler import cycled_betas
 
 
 @transformation

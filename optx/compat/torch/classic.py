@@ -11,7 +11,7 @@ from optx.compat.arguments import (
     refuse,
 )
 from optx.compat.torch.preset import preset
-from optx.compat.torch.schedules import (
+from optx.compat.torch.scheduler import (
     cycled,
     refuse_cycling,
 )

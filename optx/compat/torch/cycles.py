@@ -16,7 +16,7 @@ from optx.base.checks import Scalar
 from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import refuse
-from optx.compat.torch.schedules import Scheduler, base_rate
+from optx.compat.torch.scheduler import Scheduler, base_rate
 
 
 @schedule

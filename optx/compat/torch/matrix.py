@@ -13,7 +13,7 @@ from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import pair
 from optx.compat.torch.preset import preset
-from optx.compat.torch.schedules import cycled, refuse_cycling
+from optx.compat.torch.scheduler import cycled, refuse_cycling
 
 
 @transformation

@@ -11,7 +11,7 @@ from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import curves
 from optx.compat.arguments import pair, refuse
-from optx.compat.torch.schedules import refuse_cycling
+from optx.compat.torch.scheduler import refuse_cycling
 
 _LARGEST_RATE = 1e-2
 _WARMUP_SLOPE = 1e-6
