@@ -210,8 +210,11 @@ class _Window(NamedTuple):
         return [None if x is None else dtype_of(x) for x in likes]
 
     def _run(self, grads: list[Any], weight: Any, state: Any, gate: Gate) -> tuple[list[Any], Any]:
-        nested = self.mean and any_part(state, "delays")
-        extra = self.extra | ({_WINDOW_WEIGHT: weight} if nested else {})
+        extra = dict(self.extra)
+        if not any_part(state, "delays"):
+            extra.pop("flush", None)  # Optax's line searches refuse keywords that they don't know.
+        elif self.mean:
+            extra[_WINDOW_WEIGHT] = weight
         steps, state = inner.run(
             self.tx, self.places.unflatten(grads), state, self.params, extra, gate
         )

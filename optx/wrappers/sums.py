@@ -23,8 +23,14 @@ def empty(param: Any) -> jax.Array | None:
 
 
 def weighted(grad: Any, weight: jax.Array | None) -> Any:
-    """`weight·grad`. At weight 0 it is zero even if `grad` is NaN."""
-    return grad if weight is None else zero_unless(weight != 0, scaled(grad, weight))
+    """`weight·grad`. At weight 0 it is zero even if `grad` is NaN, and lists no rows."""
+    if weight is None:
+        return grad
+    grad = zero_unless(weight != 0, scaled(grad, weight))
+    if not isinstance(grad, IndexedSlices):
+        return grad
+    rows = jnp.where(weight != 0, grad.indices, grad.shape[0])
+    return IndexedSlices(grad.values, rows, grad.shape)
 
 
 @jax.jit
@@ -39,9 +45,7 @@ def added(old: Any, grad: Any, weight: Any, first: jax.Array, real: Any, keep: A
     total = jnp.where(first, _UNTOUCHED, old)
     if grad is not None:
         more = _plus(total, weighted(grad, weight))
-        for flag in (real, None if weight is None else weight != 0):
-            more = more if flag is None else jnp.where(flag, more, total)
-        total = more
+        total = more if real is None else jnp.where(real, more, total)
     return total if keep is None else jnp.where(keep, total, old)
 
 
