@@ -95,10 +95,16 @@ def unboxed(tree: Any) -> Any:
 
 
 def without_empty_variables(tree: Any) -> Any:
-    """`tree` with None for each NNX variable that holds None, on which `nnx.eval_shape` fails."""
+    """`tree` with None for each NNX variable on a mesh that holds None.
+
+    `nnx.eval_shape` fails on those. Off a mesh they stay, since saved states have them.
+    """
+    mesh_is_set = not jax.sharding.get_abstract_mesh().empty
 
     def is_empty(node: Any) -> bool:
-        return _box(node) == "Variable" and not jax.tree.leaves(node)
+        if _box(node) != "Variable" or jax.tree.leaves(node):
+            return False
+        return mesh_is_set or getattr(node, "mesh", None) is not None
 
     return jax.tree.map(lambda x: None if is_empty(x) else x, tree, is_leaf=is_empty)
 

@@ -36,7 +36,7 @@ def dependence(tx: Any, params: Any, buffer_size: int) -> str | None:
     probe = [jax.ShapeDtypeStruct((size,), dtype_of(leaves[0])) for size in _PROBE_SIZES]
     try:
         arithmetic = list(_arithmetic(_trace(tx, named)))
-    except (TypeError, NameError) as error:
+    except (TypeError, ValueError, NameError) as error:
         return f"can't be checked without its extra arguments or mapped axes ({error})"
     try:
         flat_arithmetic, probe_jaxpr = list(_arithmetic(_trace(tx, nameless))), _trace(tx, probe)

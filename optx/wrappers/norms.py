@@ -46,7 +46,8 @@ def log_norms(
     Each is the joint norm of the leaves that the pattern matches: of the gradient that `tx` gets,
     the update that it returns, and the weights before the step. On a step that a guard skips they
     are that step's, with an update of zero. Put it inside `kahan` or `stochastic_rounding`, so that
-    the update is measured before rounding.
+    the update is measured before rounding. XLA writes out an update whose norm is taken, which
+    costs a float32 copy of the leaves that are logged.
 
     Args:
         tx: Any transformation.

@@ -89,7 +89,7 @@ def accumulate(inner):
         if len(calls) < 2:
             return dict.fromkeys(grads)
         total = sum(w for _, w in calls)
-        means = {name: mean(name, total) for name in grads}
+        means = {name: mean(name, total) for name in grads if total}
         calls.clear()
         return inner(means, params, total) if total else dict.fromkeys(grads)
 

@@ -34,7 +34,7 @@ ARGUMENTS = {
     "transforms": {True: optax.sgd(0.1), False: optax.adam(0.1)},
     "param_labels": MASK,
     "measure_name": "norm",
-    "measure": optax.tree.norm,
+    "measure": lambda updates: {"norm": optax.tree.norm(updates)},
     "measures": {"norm": optax.tree.norm},
     "f": lambda g, p: g,
 }
