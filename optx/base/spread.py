@@ -1,6 +1,7 @@
 """Give each device of a mesh whole matrices of its own to work on."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx.base import jax_names
+from optx.base.placement import partitioned
 
 
 def mesh_of(tree: Any) -> Any:
@@ -24,17 +26,13 @@ def resting_spec(shape: Sequence[int], mesh: Any) -> tuple[Any, ...]:
     return tuple(mesh.axis_names if i == axis else None for i in range(len(shape)))
 
 
-def at_rest(stack: jax.Array, param: Any) -> jax.Array:
-    """A stack of slots with a shape of their own, shared out over the mesh of `param`."""
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
+def made_at_rest(make: Callable[[jax.Array], jax.Array], param: jax.Array) -> jax.Array:
+    """The stack of slots `make(param)`, of which no device of the mesh ever holds all."""
     mesh = mesh_of(param)
-    spec = resting_spec(stack.shape, mesh)
-    if not jax_names.is_traced(param):
-        sharding = NamedSharding(param.sharding.mesh, PartitionSpec(*spec))
-        return jax.jit(jnp.copy, out_shardings=sharding)(stack)
-    if mesh.explicit_axes:
-        explicit = tuple(axes and mesh.explicit_axes for axes in spec)
-        return jax_names.reshard(stack, NamedSharding(mesh, PartitionSpec(*explicit)))
-    return _constrained(stack, mesh, spec)
+    spec = resting_spec(jax.eval_shape(lambda p: partitioned(make, p), param).shape, mesh)
+    explicit = tuple((mesh.explicit_axes or None) if axes else None for axes in spec)
+    return partitioned(lambda p: _constrained(make(p), mesh_of(p), spec), param, spec=explicit)
 
 
 @dataclasses.dataclass(frozen=True)

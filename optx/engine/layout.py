@@ -10,7 +10,7 @@ from optx.base import storage, trees
 from optx.base.numerics import is_inexact, wide_dtype
 from optx.base.placement import filled_like, partitioned, replicated
 from optx.base.rows import IndexedSlices
-from optx.base.spread import at_rest, mesh_of
+from optx.base.spread import made_at_rest, mesh_of
 from optx.base.storage import Stored
 from optx.engine.rule import Rule, Slot
 from optx.engine.slots import dtype_for
@@ -110,6 +110,9 @@ class Treatment(NamedTuple):
                 raise ValueError(
                     f"A slot's initial gave the shape {full.shape}; return {like.values.shape}."
                 )
+        elif self._is_spread(slot, param):
+            full = made_at_rest(_Zeros(like.values.shape, dtype), param)
+            full += jnp.asarray(slot.initial, dtype)
         elif like.values.shape != np.shape(param):
             full = self._beside(param, jnp.full(like.values.shape, slot.initial, dtype))
         elif plain:
@@ -126,23 +129,44 @@ class Treatment(NamedTuple):
         view = self.view
         if slot.shape is None:
             return slot.initial(param)
+        if self._is_spread(slot, param):
+            return made_at_rest(_ForEach(slot.initial, view), param)
         if view is not None:
-            made = partitioned(lambda p: jax.vmap(slot.initial)(view.split(p)), param)
+            made = partitioned(_ForEach(slot.initial, view), param)
         elif self.rule.scope == "row":
             made = partitioned(lambda p: slot.initial(p.reshape(as_rows(p.shape))), param)
         else:
             made = partitioned(slot.initial, param)
         return self._beside(param, made)
 
+    def _is_spread(self, slot: Slot, param: Any) -> bool:
+        return bool(slot.shape and self.rule.scope == "matrix" and mesh_of(param))
+
     def _beside(self, param: Any, slot: jax.Array) -> jax.Array:
         """A slot of its own shape, on the devices of `param`."""
-        if self.rule.scope == "matrix" and mesh_of(param) is not None:
-            return at_rest(slot, param)
         has_rows = self.rule.scope == "row" and slot.ndim and slot.shape[:1] == np.shape(param)[:1]
         if not (has_rows and isinstance(param, jax.Array)):
             return replicated(slot, param)
         rows = filled_like(param.sum(tuple(range(1, param.ndim))), 0, slot.dtype)
         return jax.lax.expand_dims(rows, range(1, slot.ndim)) + slot
+
+
+class _Zeros(NamedTuple):
+    """Like `_ForEach`, a function that compares by value, so that equal leaves compile once."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def __call__(self, param: jax.Array) -> jax.Array:
+        return jnp.zeros(self.shape, self.dtype)
+
+
+class _ForEach(NamedTuple):
+    initial: Any
+    view: Any
+
+    def __call__(self, param: jax.Array) -> jax.Array:
+        return jax.vmap(self.initial)(self.view.split(param))
 
 
 def _signature(stored: Stored | None) -> str:

@@ -1,0 +1,110 @@
+"""Matrix optimizers on eight simulated devices."""
+
+import functools
+import math
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import P
+from jax.sharding import NamedSharding
+
+import optx
+from tests import catalog
+
+# Two leaves that need padding, eight layers that don't, and a kernel that needs reshaping.
+SHAPES = {"a": (8, 8), "b": (8, 8), "layers": (8, 8, 8), "query": (8, 2, 4), "bias": (8,)}
+SPECS = {
+    "replicated": dict.fromkeys(SHAPES, P()),
+    "sharded": {
+        "a": P("data", "model"),
+        "b": P("model", "data"),
+        "layers": P("model", None, "data"),
+        "query": P("data", None, "model"),
+        "bias": P("model"),
+    },
+}
+OPTIMIZERS = {
+    "muon": optx.muon(0.1, stacked="layers"),
+    "soap": optx.soap(0.1, eps=1e-2, precondition_frequency=2, stacked="layers"),
+}
+
+
+def tree(seed):
+    rng = np.random.default_rng(seed)
+    return {k: jnp.asarray(rng.normal(size=shape)) for k, shape in SHAPES.items()}
+
+
+@functools.cache
+def on_one_device(name):
+    return catalog.train(OPTIMIZERS[name], tree(0), map(tree, range(1, 5)))[0]
+
+
+def assert_placed_alike(got, expected):
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "layout"),
+    [
+        ("muon", "Auto", "replicated"),
+        ("muon", "Auto", "sharded"),
+        ("muon", "Explicit", "sharded"),
+        ("soap", "Auto", "replicated"),
+        ("soap", "Explicit", "sharded"),
+    ],
+)
+def test_a_mesh_gives_one_device_s_numbers_and_moves_nothing(name, kind, layout):
+    tx, mesh = OPTIMIZERS[name], catalog.mesh(kind, (2, 4), ("data", "model"))
+    shardings = {k: NamedSharding(mesh, spec) for k, spec in SPECS[layout].items()}
+    params, *grads = (jax.device_put(tree(seed), shardings) for seed in range(5))
+    state = tx.init(params)
+    after = catalog.train(tx, params, grads, state)
+    for k, expected in on_one_device(name).items():
+        np.testing.assert_allclose(after[0][k], expected, atol=2e-5)
+    assert_placed_alike(after, (params, state))
+    if name == "soap":
+        for slots in (state.slots, jax.jit(tx.init)(params).slots):
+            for x in jax.tree.leaves([slots["left"], slots["right_basis"]]):
+                assert math.prod(x.sharding.shard_shape(x.shape)) == x.size // 8
+
+
+def test_each_device_multiplies_only_its_own_matrices():
+    tx = optx.muon(0.1)
+    params = jax.device_put([jnp.ones((16, 16))] * 16, NamedSharding(catalog.mesh(), P("data")))
+    text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    assert set(re.findall(r"= f32\[([\d,]*)\]\S* dot\(", text)) == {"2,16,16"}
+    assert "all-gather(" not in text and text.count(" all-to-all(") == 2
+
+
+def test_nnx_annotations():
+    mesh = catalog.mesh()
+    initializer = nnx.with_partitioning(nn.initializers.normal(), ("data", None))
+    with jax.set_mesh(mesh):
+        model = nnx.Linear(8, 16, use_bias=False, kernel_init=initializer, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optx.soap(0.1), wrt=nnx.Param)
+        start, x = model.kernel[...], jnp.eye(8)
+
+        @nnx.jit
+        def step(model, optimizer):
+            optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).sum())(model))
+
+        for _ in range(3):
+            step(model, optimizer)
+        assert jnp.linalg.norm(model.kernel[...] - start) > 0.1
+        assert_placed_alike(model.kernel[...], start)
+
+
+def test_linen_annotations():
+    layer = nn.Dense(16, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("data", None)))
+    params, tx = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones(8)), optx.soap(0.1)
+    state = jax.eval_shape(tx.init, params)
+    specs = nn.get_partition_spec(state).slots
+    assert specs["nu"]["params"]["kernel"] == P("data", None)
+    _, after = jax.eval_shape(tx.update, params, state, params)
+    assert jax.tree.structure(after) == jax.tree.structure(state)
