@@ -1,6 +1,5 @@
 """SOAP, which is Adam in the eigenbases of Shampoo's factors, and SOAP followed by Muon."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from optx.base.numerics import abs_sq, over_eps, safe_sqrt
 from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
-from optx.optimizers.averages import SQUARES, mass, moment_options
+from optx.optimizers.averages import SQUARES, average, mass, moment_options
 from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
 from optx.optimizers.orthogonal import orthogonal_step
 
@@ -33,7 +32,7 @@ def soap_rule(
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
     options = moment_options(b1, b2, eps)
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
-    moments = {"mu": 0.0, "nu": dataclasses.replace(SQUARES, meaning="rotated")}
+    moments = {"mu": 0.0, "rotated_nu": SQUARES}
     return Rule(
         _soap,
         moments | side_slots(checks.whole("max_precondition_size", max_precondition_size, 0)),
@@ -52,27 +51,23 @@ def _checked_frequency(frequency: Any) -> Any:
     return checks.whole("precondition_frequency", frequency)
 
 
-def _adam(
-    g: Array,
-    slots: Slots,
-    step: Step,
-    b1: Scalar,
-    b2: Scalar,
-    eps: Scalar,
-    bases: Sides = (None, None),
-) -> Array:
-    """Adam in `bases`, from the second gradient on."""
+def _counted(g: Array, step: Step) -> Array:
+    """The first gradient goes into no moment."""
+    return jnp.where(step.count > 1, g, 0)
 
+
+def _step_size(step: Step, b1: Scalar, b2: Scalar) -> Array:
     def correction(count: Array) -> Array:
         t = jnp.maximum(count - 1, 1)
         return jnp.sqrt(mass(b2, t)) / mass(b1, t)
 
-    g = jnp.where(step.count > 1, g, 0)
-    slots.mu = b1 * slots.mu + (1 - b1) * g
-    slots.nu = b2 * slots.nu + (1 - b2) * abs_sq(rotate(g, bases))
-    d = unrotate(over_eps(rotate(slots.mu, bases), safe_sqrt(slots.nu), eps), bases)
     # The authors decay the weights after the step, and so the step with them.
-    return d * (step.of_count(correction) * (1 - step.rate * step.weight_decay))
+    return step.of_count(correction) * (1 - step.rate * step.weight_decay)
+
+
+def _adam(g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar) -> Array:
+    average(_counted(g, step), slots, b1, b2)
+    return _step_size(step, b1, b2) * over_eps(slots.mu, safe_sqrt(slots.nu), eps)
 
 
 @jax.default_matmul_precision("highest")
@@ -89,7 +84,9 @@ def _soap(
     largest = jnp.abs(jax.lax.stop_gradient(g)).max(initial=_LARGEST_GRADIENT)
     g = jnp.where(largest > _LARGEST_GRADIENT, g * (_LARGEST_GRADIENT / largest), g)
     bases = slots.left_basis, slots.right_basis
-    d = _adam(g, slots, step, b1, b2, eps, bases)
+    slots.mu = b1 * slots.mu + (1 - b1) * _counted(g, step)
+    nu = b2 * slots.rotated_nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
+    d = unrotate(over_eps(rotate(slots.mu, bases), safe_sqrt(nu), eps), bases)
 
     if slots.left is not None:
         slots.left = b2 * slots.left + (1 - b2) * (g @ g.conj().T)
@@ -97,10 +94,10 @@ def _soap(
         slots.right = b2 * slots.right + (1 - b2) * (g.conj().T @ g)
     factors = slots.left, slots.right
     bases = step.when(step.count == 1, lambda _: jax.tree.map(eigenvectors, factors), bases)
-    (slots.left_basis, slots.right_basis), slots.nu = step.every(
-        frequency, lambda old: _refresh(factors, *old), (bases, slots.nu), start=1
+    (slots.left_basis, slots.right_basis), slots.rotated_nu = step.every(
+        frequency, lambda old: _refresh(factors, *old), (bases, nu), start=1
     )
-    return orthogonal_step(d) if orthogonal else d
+    return orthogonal_step(d) if orthogonal else _step_size(step, b1, b2) * d
 
 
 def _refresh(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
