@@ -1,9 +1,11 @@
 """Validation loss and memory of each precision option, on a character model of real text.
 
 The text is the Python reference manual that ships with CPython, so it varies with the version.
+On a CPU, `--steps 300 --seeds 1 --match 8-bit` is a quick check.
 """
 
 import argparse
+import functools
 import platform
 from pydoc_data.topics import topics
 
@@ -52,46 +54,52 @@ def read_text():
     return windows[400:], windows[:400], len(alphabet)
 
 
-def trainer(model, tx):
-    @jax.jit
-    def train(params, batches, validation):
-        def step(carry, batch):
-            params, state = carry
-            updates, state = tx.update(jax.grad(model.loss)(params, batch), state, params)
-            return (optax.apply_updates(params, updates), state), None
+def train(gradient, tx, params, batches):
+    """Train all seeds at once. The optimizer compiles apart from the model, which compiles once."""
 
-        (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
-        return model.loss(params, validation)
+    @functools.partial(jax.jit, donate_argnums=1)
+    @jax.vmap
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
-    return train
+    state = jax.jit(jax.vmap(tx.init))(params)
+    for batch in batches:
+        params, state = step(params, state, gradient(params, batch))
+    return params
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--width", type=int, default=64, help="a multiple of 32")
+    parser.add_argument("--match", default="", help="run float32 and the options with this text")
     args = parser.parse_args()
     training, validation, alphabet = read_text()
-    model = Transformer(alphabet, width=64, layers=2, heads=2)
+    model = Transformer(alphabet, width=args.width, layers=2, heads=args.width // 32)
     rate = optax.warmup_cosine_decay_schedule(0, 2e-3, args.steps // 20, args.steps, 1e-4)
-    starts = [model.init(jax.random.key(seed), training[:1, :-1]) for seed in range(args.seeds)]
-    size = optax.tree.size(starts[0])
+    keys = jax.random.split(jax.random.key(0), args.seeds)
+    starts = jax.jit(jax.vmap(model.init, (0, None)))(keys, training[:1, :-1])
+    batches = np.random.default_rng(0).choice(training, (args.steps, args.seeds, BATCH))
+    gradient = jax.jit(jax.vmap(jax.grad(model.loss)))
+    evaluate = jax.jit(jax.vmap(model.loss, (0, None)))
+    size = optax.tree.size(starts) // args.seeds
     print(f"{machine()}, Python {platform.python_version()}; {size} parameters")
     header("Option", "Loss by seed", "Mean", "Against float32", "Bytes a parameter")
     baseline = None
     for label, (dtype, tx) in options(rate).items():
-        train, losses = trainer(model.clone(param_dtype=dtype), tx), []
-        for seed, start in enumerate(starts):
-            batches = np.random.default_rng(seed).choice(training, (args.steps, BATCH))
-            params = optax.tree.cast(start, dtype)
-            losses.append(float(train(params, batches, validation)))
-        baseline = baseline or np.mean(losses)
-        held = nbytes((params, jax.eval_shape(tx.init, params)))
+        if label != "float32" and args.match not in label:
+            continue
+        params = train(gradient, tx, optax.tree.cast(starts, dtype), batches)
+        losses = np.asarray(evaluate(optax.tree.cast(params, jnp.float32), validation))
+        baseline = baseline or losses.mean()
+        held = nbytes((params, jax.eval_shape(jax.vmap(tx.init), params))) / args.seeds
         row(
             label,
             ", ".join(f"{loss:.3f}" for loss in losses),
-            f"{np.mean(losses):.3f}",
-            f"{np.mean(losses) / baseline - 1:+.2%}",
+            f"{losses.mean():.3f}",
+            f"{losses.mean() / baseline - 1:+.2%}",
             f"{held / size:.2f}",
         )
 
