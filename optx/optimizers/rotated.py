@@ -12,7 +12,7 @@ from optx.base.matrices import Overrides
 from optx.base.numerics import abs_sq, over_eps, safe_sqrt
 from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slots, Step, optimizer
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
 from optx.optimizers.averages import SQUARES, average, mass, moment_options
 from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
 from optx.optimizers.orthogonal import orthogonal_step
@@ -32,7 +32,7 @@ def soap_rule(
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
     options = moment_options(b1, b2, eps)
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
-    moments = {"mu": 0.0, "rotated_nu": SQUARES}
+    moments = {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="rotated")}
     return Rule(
         _soap,
         moments | side_slots(checks.whole("max_precondition_size", max_precondition_size, 0)),
@@ -85,7 +85,7 @@ def _soap(
     g = jnp.where(largest > _LARGEST_GRADIENT, g * (_LARGEST_GRADIENT / largest), g)
     bases = slots.left_basis, slots.right_basis
     slots.mu = b1 * slots.mu + (1 - b1) * _counted(g, step)
-    nu = b2 * slots.rotated_nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
+    nu = b2 * slots.nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
     d = unrotate(over_eps(rotate(slots.mu, bases), safe_sqrt(nu), eps), bases)
 
     if slots.left is not None:
@@ -94,7 +94,7 @@ def _soap(
         slots.right = b2 * slots.right + (1 - b2) * (g.conj().T @ g)
     factors = slots.left, slots.right
     bases = step.when(step.count == 1, lambda _: jax.tree.map(eigenvectors, factors), bases)
-    (slots.left_basis, slots.right_basis), slots.rotated_nu = step.every(
+    (slots.left_basis, slots.right_basis), slots.nu = step.every(
         frequency, lambda old: _refresh(factors, *old), (bases, nu), start=1
     )
     return orthogonal_step(d) if orthogonal else _step_size(step, b1, b2) * d

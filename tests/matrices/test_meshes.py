@@ -105,6 +105,6 @@ def test_linen_annotations():
     params, tx = jax.eval_shape(layer.init, jax.random.key(0), jnp.ones(8)), optx.soap(0.1)
     state = jax.eval_shape(tx.init, params)
     specs = nn.get_partition_spec(state).slots
-    assert specs["rotated_nu"]["params"]["kernel"] == P("data", None)
+    assert specs["nu"]["params"]["kernel"] == P("data", None)
     _, after = jax.eval_shape(tx.update, params, state, params)
     assert jax.tree.structure(after) == jax.tree.structure(state)

@@ -131,7 +131,7 @@ def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
     products = re.findall(".*dot_general.*", lowered_for_tpu(tx, params))
     assert products and all("HIGHEST" in line and "bf16" not in line for line in products)
     slots = jax.eval_shape(tx.init, params).slots
-    assert slots["rotated_nu"].dtype == jnp.bfloat16
+    assert slots["nu"].dtype == jnp.bfloat16
     assert all(x.dtype == jnp.float32 for k in ("left", "left_basis") for x in slots[k].values())
 
 
