@@ -37,4 +37,4 @@ def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
 
 def decayed_leaves(mask: Any, params: Any, count: int) -> list[bool]:
     """Which of `count` leaves decay. Without `params` all do, so that their absence is reported."""
-    return [True] * count if params is None else trees.selected(mask, params)
+    return [True] * count if mask is None or params is None else trees.selected(mask, params)

@@ -102,7 +102,9 @@ def _run_gated(
     paths = trees.flatten(updates).paths if gate.keep_leaf else []
     trees.require_distinct(paths)
     updates, new = _update(tx, updates, old, params, extra, gate)
-    new = _restore_leaves(_conformed(new, old), old, paths, gate)
+    if not all(traits_of(stage).native for stage in traits.stages(old)):
+        new = _conformed(new, old)
+    new = _restore_leaves(new, old, paths, gate)
     if not any_part(old, "delays"):
         updates = gate.without_missing(updates)
     if gate.keep is not None:
