@@ -30,6 +30,8 @@ def carry(
         counts = _leaf_counts(new, into[new], taken)
         for cell in new.steps:
             cell.set(max([taken, *counts.values()]) if step is None else step)
+        for path in (path for path in counts if step is not None and counts[path] > step):
+            report.add(f"lowered counts to the step, {step}, and bias corrections with them", path)
         _write_counts(new, counts)
         if new.kind == "window":
             _window(new, origins if into[new] else [])

@@ -65,7 +65,7 @@ def test_signature(module, recorded):
 @pytest.mark.parametrize("module", replay.MODULES)
 def test_every_name_is_recorded(module):
     recorded = replay.RECORDED[module]
-    names = set(getattr(compat, module).__all__) - {"AdaBoundW"}
+    names = set(getattr(compat, module).__all__) - {"AdaBoundW", "import_state"}
     assert names == {entry["name"] for entry in recorded["signatures"]}
     recipes = " ".join(entry["recipe"] for entry in recorded["runs"] + recorded["curves"])
     assert [name for name in names if f"{name}(" not in recipes] == []

@@ -9,6 +9,7 @@ from optx.compat.torch.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from optx.compat.torch.classic import SGD, Adadelta, Adagrad, RMSprop
 from optx.compat.torch.clipping import clip_grad_norm
 from optx.compat.torch.cycles import CyclicLR, OneCycleLR
+from optx.compat.torch.importing import import_state
 from optx.compat.torch.matrix import Adafactor, Muon
 from optx.compat.torch.schedules import (
     ConstantLR,
@@ -49,4 +50,5 @@ __all__ = [
     "SparseAdam",
     "StepLR",
     "clip_grad_norm",
+    "import_state",
 ]
