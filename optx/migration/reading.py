@@ -263,14 +263,13 @@ def _is_bare_pack(node: Any, inner: Any) -> bool:
 
 
 def _pack(inside: dict[str, Any], at: Context) -> Iterator[Part]:
-    keys = list(fields(inside.get("layout")))
-    if not keys and not nested.is_empty(inside.get("manifest")):
-        manifest = inside["manifest"]  # NNX saves only arrays. A fresh, empty layout has no bytes.
-        keys = bytes(host(manifest)).decode().splitlines() if np.size(manifest) > 1 else []
-    described = inside.get("manifest") is not None or any(":" in key for key in keys)
+    keys, manifest = list(fields(inside.get("layout"))), inside.get("manifest")
+    described = not nested.is_empty(manifest)
+    if described and not keys and np.size(manifest) > 1:  # NNX saves only arrays.
+        keys = bytes(host(manifest)).decode().splitlines()
     for part in _parts(inside["inner"], at._replace(in_pack=True)):
         if described:
-            entries = [Entry.parse(key) for key in keys if key]
+            entries = [Entry.parse(key) for key in keys]
             whole = {key: key.removeprefix("whole").removeprefix("/") for key in part.leaves}
         elif part.leaves:
             model = at.model

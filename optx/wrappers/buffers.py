@@ -87,13 +87,13 @@ class Layout(NamedTuple):
         buffers = [partitioned(_concatenate, [leaves[i] for i in held]) for held in self.buffers]
         packed = set(itertools.chain(*self.buffers))
         whole = [None if i in packed else leaf for i, leaf in enumerate(leaves)]
-        return {"buffers": buffers, "whole": self.treedef.unflatten(whole)}
+        return {"packed": buffers, "whole": self.treedef.unflatten(whole)}
 
     def split(self, joined: dict[str, Any], likes: list[Any], count: jax.Array) -> Any:
         """The inverse of `join`, for leaves with the shapes of `likes`."""
         leaves = trees.flatten(joined["whole"]).leaves
         indices = fenced_indices(max(map(len, self.buffers), default=0), count)
-        for members, buffer in zip(self.buffers, joined["buffers"], strict=True):
+        for members, buffer in zip(self.buffers, joined["packed"], strict=True):
             types = tuple((np.shape(likes[i]), dtype_of(likes[i])) for i in members)
             parts = partitioned(functools.partial(_split, types), buffer, indices)
             for i, part in zip(members, parts, strict=True):

@@ -5,12 +5,13 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from optx.base import checks, traits, trees
 from optx.base.numerics import is_inexact
-from optx.base.placement import may_be_sharded, zero_count
+from optx.base.placement import may_be_sharded, replicated, zero_count
 from optx.base.rows import IndexedSlices, densified
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
@@ -29,12 +30,14 @@ def _evaluate(state: Any, params: Any) -> Any:
 
 @traits.declare(gated=True, inner=("inner",), evaluate=_evaluate)
 class PackState(NamedTuple):
-    """Steps taken, the layout, and the inner state over `{"buffers": [...], "whole": tree}`."""
+    """Steps taken, the layout, and the inner state over `{"packed": [...], "whole": tree}`."""
 
     count: jax.Array  # type: ignore[assignment]
     layout: dict[str, None]
     """As keys, where each packed leaf lies; see `Entry`. Keys are saved but cost a step nothing."""
     inner: Any
+    manifest: jax.Array | None = None
+    """The layout's keys again, as lines of UTF-8 for `migrate`, since NNX saves only arrays."""
 
 
 @transformation
@@ -66,7 +69,7 @@ def pack(
 
     def init(params: Any) -> PackState:
         if trees.is_placeholder(params):  # To optax.tree_map_params, nothing here is a parameter.
-            return PackState(*[zero_count(params)] * 3)  # type: ignore[arg-type]
+            return PackState(*[zero_count(params)] * 4)  # type: ignore[arg-type]
         flat = trees.flatten(params)
         trees.require_distinct(flat.paths)
         excluded = trees.matches("exclude", exclude, flat.paths)
@@ -84,7 +87,9 @@ def pack(
             )
         layout = Layout.of(flat, small)
         state = inner.init(tx, layout.join(flat.leaves))
-        return PackState(zero_count(params), layout.keys(flat), state)
+        keys = layout.keys(flat)
+        manifest = jnp.array(np.frombuffer("\n".join(keys).encode() + b"\n", np.uint8))
+        return PackState(zero_count(params), keys, state, replicated(manifest, params))
 
     def update(
         updates: Any, state: PackState, params: Any = None, **extra: Any
@@ -106,7 +111,7 @@ def pack(
         joined = None if params is None else layout.join(trees.flatten(params).leaves)
         steps, new = inner.run(tx, layout.join(grads.leaves), state.inner, joined, extra, gate)
         updates = layout.split(steps, grads.leaves, state.count)
-        return updates, PackState(optax.safe_increment(state.count), state.layout, new)
+        return updates, state._replace(count=optax.safe_increment(state.count), inner=new)
 
     return Transformation(init, update)
 

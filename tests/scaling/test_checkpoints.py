@@ -66,29 +66,61 @@ def test_restores_onto_another_mesh(kind, tmp_path):
     chex.assert_trees_all_equal(*jax.device_get((got, expected)))
 
 
-@pytest.mark.parametrize("name", format1.RECIPES)
-def test_format_1_still_opens(name):
-    tx = format1.RECIPES[name]
-    saved = serialization.msgpack_restore((format1.FOLDER / f"{name}.msgpack").read_bytes())
-    like = {"params": format1.PARAMS, "state": tx.init(format1.PARAMS), "next": format1.PARAMS}
-    run = serialization.from_state_dict(like, saved)
-    chex.assert_trees_all_equal_shapes_and_dtypes(run, like)
-    assert len(jax.tree.leaves(run)) == len(jax.tree.leaves(saved))
-    moved, _ = stepper(tx)(run["params"], run["state"], format1.gradient(3))
-    for got, expected in zip(*map(jax.tree.leaves, (moved, run["next"])), strict=True):
+CHANGED_SINCE_FORMAT_1 = ["pack", "wrappers"]
+
+
+def saved_run(version, name):
+    return serialization.msgpack_restore((version.FOLDER / f"{name}.msgpack").read_bytes())
+
+
+def assert_takes_the_saved_step(tx, state, saved):
+    moved, _ = stepper(tx)(saved["params"], state, format1.gradient(3))
+    for got, expected in zip(*map(jax.tree.leaves, (moved, saved["next"])), strict=True):
         # Another compiler may flip a stochastic rounding here and there.
         assert np.mean(~np.isclose(np.float32(got), np.float32(expected), atol=1e-6)) < 2e-3
 
 
-def test_format_1_still_opens_from_orbax():
-    state = format1.RECIPES["wrappers"].init(format1.PARAMS)
-    flax_bytes = (format1.FOLDER / "wrappers.msgpack").read_bytes()
-    expected = serialization.from_state_dict(
-        state, serialization.msgpack_restore(flax_bytes)["state"]
+@pytest.mark.parametrize("name", sorted(format1.RECIPES.keys() - CHANGED_SINCE_FORMAT_1))
+def test_format_1_still_restores(name):
+    tx, saved = format1.RECIPES[name], saved_run(format1, name)
+    fresh = tx.init(format1.PARAMS)
+    state = serialization.from_state_dict(fresh, saved["state"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, fresh)
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(saved["state"]))
+    assert_takes_the_saved_step(tx, state, saved)
+    migrated = optx.migrate(saved["state"], tx, format1.PARAMS, strict=True)
+    chex.assert_trees_all_equal(migrated, state)
+
+
+@pytest.mark.parametrize("name", CHANGED_SINCE_FORMAT_1)
+def test_format_1_fails_loudly_where_the_layout_changed(name):
+    with pytest.raises(ValueError, match="do not match"):
+        fresh = format1.RECIPES[name].init(format1.PARAMS)
+        serialization.from_state_dict(fresh, saved_run(format1, name)["state"])
+
+
+def test_format_1_pack_opens_through_migrate():
+    tx, saved = format1.RECIPES["pack"], saved_run(format1, "pack")
+    state = optx.migrate(saved["state"], tx, format1.PARAMS, strict=True)
+    assert_takes_the_saved_step(tx, state, saved)
+
+
+def test_format_1_bytes_open_through_migrate():
+    tx, saved = format1.RECIPES["wrappers"], saved_run(format1, "wrappers")
+    with pytest.raises(ValueError, match="do not match"):
+        ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax", tx.init(format1.PARAMS))
+    from_orbax = ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax")
+    state, again = (
+        optx.migrate(x, tx, format1.PARAMS, strict=True) for x in (saved["state"], from_orbax)
     )
-    chex.assert_trees_all_equal(
-        ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax", state), expected
+    chex.assert_trees_all_equal(state, again)
+    moved, _ = stepper(tx)(saved["params"], state, format1.gradient(3))
+    before, got, expected = (
+        np.float32(x["table"]) for x in (saved["params"], moved, saved["next"])
     )
+    # Both releases round the slots at random on this step, each in its own code.
+    assert np.linalg.norm(got - expected) < 0.1 * np.linalg.norm(expected - before)
+    chex.assert_trees_all_close(moved["dense"], saved["next"]["dense"], atol=1e-6)
 
 
 @pytest.mark.parametrize(
