@@ -55,9 +55,8 @@ def sparse_value_and_grad(
     @functools.wraps(fun)
     def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         paths, leaves, treedef = trees.flatten(params)
-        places = variables.shared_like(params, treedef.unflatten(range(len(leaves))))
-        distinct = sorted(set(jax.tree.leaves(places)))  # A shared variable counts once.
-        floats = {i: jnp.asarray(leaves[i]) for i in distinct if is_inexact(leaves[i])}
+        places = variables.differentiated(params, treedef.unflatten(range(len(leaves))))
+        floats = {i: jnp.asarray(leaves[i]) for i in places if is_inexact(leaves[i])}
         chosen = _chosen(tables, paths, floats)
         arguments = [params, *args, *kwargs.values()]
 
@@ -166,7 +165,7 @@ class _Constant:
 
 
 def _wrap(x: Any) -> Any:
-    return x if jax_names.valid_jaxtype(x) else _Constant(x)
+    return x if jax_names.can_be_traced(x) else _Constant(x)
 
 
 def _unwrap(x: Any) -> Any:
@@ -176,7 +175,7 @@ def _unwrap(x: Any) -> Any:
 def _as_slices(cotangent: jax.Array, lookup: Lookup, table: jax.Array) -> IndexedSlices:
     def flat(cotangent: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows_last = jnp.moveaxis(cotangent, lookup.row_axes, range(-len(lookup.row_axes), 0))
-        return rows_last.reshape(indices.size, *table.shape[lookup.depth :]), indices.ravel()
+        return rows_last.reshape(indices.size, *table.shape[lookup.depth :]), jnp.ravel(indices)
 
     values, indices = partitioned(flat, cotangent, lookup.indices)
     return IndexedSlices.from_flat(values.astype(table.dtype), indices, table.shape)

@@ -20,6 +20,15 @@ def shared_like(original: Any, copy: Any) -> Any:
     )
 
 
+def differentiated(params: Any, places: Any) -> list[int]:
+    """The numbers in the tree `places` of the leaves that take a gradient.
+
+    A shared variable counts once, and batch statistics don't count.
+    """
+    nodes = _nodes(shared_like(params, places), "BatchStat")
+    return sorted({node for node in nodes if isinstance(node, int)})
+
+
 def variables_in(arguments: list[Any]) -> list[Any]:
     """The variables that `arguments` hold, in a fixed order."""
     return [x for argument in arguments for x in _nodes(argument, "Variable") if _is_variable(x)]

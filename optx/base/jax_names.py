@@ -18,13 +18,17 @@ reshard = jax.sharding.reshard
 use_abstract_mesh = jax.sharding.use_abstract_mesh
 
 _core: Any = jax.extend.core if hasattr(jax.extend.core, "valid_jaxtype") else jax.core
-valid_jaxtype = _core.valid_jaxtype
 jaxprs_in_params = _core.jaxprs_in_params
 
 
 def is_traced(x: Any) -> bool:
     """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""
     return isinstance(x, jax.core.Tracer)
+
+
+def can_be_traced(x: Any) -> bool:
+    """Whether `x` is an array or a number, and so may be a result of `jit`."""
+    return is_traced(x) or _core.valid_jaxtype(x)
 
 
 def is_sparse_matrix(x: Any) -> bool:

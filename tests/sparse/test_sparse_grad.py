@@ -88,6 +88,7 @@ def test_the_extreme_starts_of_each_dtype(dtype):
         assert_matches_jax(fun, TABLE, "*", starts)
 
 
+@pytest.mark.quick
 def test_a_position_table_at_full_length_beside_a_token_table():
     def fun(p, ids):
         logits = jnp.tanh(p["tokens"][ids] + p["positions"][: len(ids)]) @ TABLE.T
@@ -153,11 +154,13 @@ class Stateful(nnx.Module):
         return loss_of(self.dropout(x, rngs=rngs))
 
 
+@pytest.mark.quick
 def test_nnx_dropout_batch_norm_and_sharing_as_under_nnx_grad():
     def train(grad):
         @nnx.jit
         def step(model, optimizer, rngs):
-            optimizer.update(model, grad(lambda m, rngs: m(IDS, rngs))(model, rngs))
+            grads = grad(lambda m, rngs: m(IDS, rngs))(model, rngs)
+            optimizer.update(model, nnx.state(grads, nnx.Param))
 
         model, rngs = Stateful(), nnx.Rngs(1)
         optimizer = nnx.Optimizer(model, optx.sgd(0.1), wrt=nnx.Param)
@@ -178,6 +181,7 @@ def test_a_new_nnx_attribute_is_refused():
         optx.sparse_grad(fun, "embed/embedding")(Nnx())
 
 
+@pytest.mark.quick
 def test_equinox():
     params, static = eqx.partition(Equinox(), eqx.is_array)
     assert_matches_jax(lambda p: loss_of(eqx.combine(p, static)(IDS)), params, "embed/weight")
@@ -196,7 +200,7 @@ def test_aux_may_use_the_whole_table_and_arguments_may_be_anything():
 
     options = {"power": 2, "unsorted": {1: 1, "a": 2}}
     grads, aux = optx.sparse_grad(fun, "t", has_aux=True)({"t": TABLE}, "t", **options)
-    expected = jax.grad(fun, has_aux=True)({"t": TABLE}, "t", **options)
+    expected = jax.grad(fun, has_aux=True)({"t": TABLE}, "t", power=2, unsorted=None)
     chex.assert_trees_all_close(({"t": grads["t"].to_dense()}, aux), expected, rtol=1e-6)
 
 
