@@ -6,22 +6,23 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 
-import optx
 from benchmarks import accelerators, compilers
 from benchmarks.harness import nbytes
 
 jax.config.update("jax_num_cpu_devices", 8)  # For the catalog's mesh.
 
 
-def catalog_entry(name, shapes, dtype):
+def catalog_entry(name, shapes, options):
     from tests import catalog
 
-    table, kernel, bias = (ShapeDtypeStruct(shape, dtype) for shape in shapes)
+    table, kernel, bias = (ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
     params = {"table": table, "dense": {"kernel": kernel, "bias": bias}}
     tx, mesh = catalog.EVERYTHING[name], compilers.mesh("v5e")
     if name.startswith("shard_state"):
         mesh = compilers.mesh("v5e", (8,))
-        tx = optx.shard_state(**tx.call.arguments | {"mesh": mesh})
+        options = {"mesh": mesh}
+    if options:
+        tx = tx.call.function(**tx.call.arguments | options)
     return compilers.estimate(compilers.compile_step(tx, params, mesh))
 
 

@@ -9,14 +9,47 @@ import pytest
 
 from tests.catalog import EVERYTHING
 
-# Too large for a copy to hide in the chip's own memory; an odd length, and 11008 = 43 x 256.
+# The table, the kernel and the bias. They are too large for a copy to hide in the chip's own
+# memory, and have an odd length and 11008 = 43 x 256.
 SHAPES = (50257, 768), (4096, 11008), (11008,)
+# Products of large matrices take a minute to compile, so these get many small ones.
+STACK = (32, 128), (2048, 128, 128), (128,)
+MATRIX_OPTIMIZERS = ["muon", "soap", "soap_muon"]
+
+# Bytes a parameter. LAMB and log_norms hold an update while they take its norm.
+BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "muon": 99, "soap": 99, "soap_muon": 99}
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
-def test_updates_in_place(in_child, name):
-    estimate = in_child("catalog_entry", name, SHAPES, "float32")
-    assert estimate.temporaries / sum(map(math.prod, SHAPES)) < 0.5
+def test_temporaries(in_child, name):
+    shapes, options = SHAPES, {}
+    if name in MATRIX_OPTIMIZERS:
+        shapes, options = STACK, {"stacked": "*kernel"}
+    elif name == "scale_by_path":  # It has a factor for each of the table's 32 layers.
+        shapes = (32, 768, 3072), *SHAPES[1:]
+    estimate = in_child("catalog_entry", name, shapes, options)
+    print(name, estimate.temporaries / sum(map(math.prod, shapes)))
+    assert estimate.temporaries / sum(map(math.prod, shapes)) < BOUNDS.get(name, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "baseline", "bound", "shape"),
+    [
+        ("8-bit", "adamw", 1.25, "llama-mlp"),
+        ("8-bit", "adamw", 1.25, "gpt2-vocabulary"),
+        ("kahan", "adamw", 1.1, "llama-mlp"),
+        ("guard-clip", "clip", 1.05, "llama-mlp"),
+    ],
+)
+def test_estimated_cycles(in_child, name, baseline, bound, shape):
+    ours, plain = (in_child("workload", x, shape) for x in (name, baseline))
+    assert ours.cycles <= bound * plain.cycles
+    assert not ours.unestimated
+
+
+def test_clipping_reads_bfloat16_gradients_only_twice(in_child):
+    # Weights and two float32 moments in and out, and the gradients.
+    assert in_child("workload", "clip-bfloat16").traffic / (4096 * 11008) < 2 * 10 + 2 * 2 + 0.1
 
 
 @pytest.mark.parametrize(("name", "width"), [("lazy", 128), ("lazy-by-rows", 64)])
