@@ -87,7 +87,15 @@ WORKLOADS = {
         lambda: optx.accumulate(adamw(), 8), lambda: optax.MultiSteps(adamw(optax), 8), every=8
     ),
     "sgd": shared("sgd", momentum=0.9),
-    **{name: shared(name) for name in ("amsgrad", "adagrad", "adadelta", "rmsprop")},
+    **{name: shared(name) for name in ("amsgrad", "adagrad", "adadelta", "rmsprop", "lion")},
+    "adafactor": shared("adafactor", reads=2),
+    "lamb": shared("lamb"),
+    "schedule-free": Workload(
+        lambda: optx.schedule_free_adamw(RATE), lambda: optax.contrib.schedule_free_adamw(RATE)
+    ),
+    "skip-spikes": Workload(lambda: optx.skip_spikes(adamw()), reads=2),
+    "average-weights": Workload(lambda: optx.average_weights(adamw(), 0.999)),
+    "log-norms": Workload(lambda: optx.log_norms(adamw(), "*")),
 }
 ROWS = 10**6
 LOOKUPS = {  # The optimizer, and whether the table is laid out by rows.

@@ -108,7 +108,9 @@ def abstract_state(tx, params, mesh):
     )
 
 
-def compile_step(tx, params, where="v5e", data=None, gradient=None, by_rows=False, **extra):
+def compile_step(
+    tx, params, where="v5e", data=None, gradient=None, by_rows=False, quick=False, **extra
+):
     """Compile a step that donates the parameters and the state: update, then apply.
 
     Args:
@@ -118,6 +120,8 @@ def compile_step(tx, params, where="v5e", data=None, gradient=None, by_rows=Fals
         data: The gradients, by default shaped like the parameters; or `gradient`'s batch.
         gradient: A function of `(params, data)` that makes the gradients inside the step.
         by_rows: Ask for the parameters and their slots row by row, whatever the device prefers.
+        quick: Keep a TPU's kernels small. Matrix products then compile several times sooner; memory
+            and collectives still hold, and cycles don't.
         **extra: More arguments of `tx.update`, as arrays or shapes.
     """
     on = mesh(where) if isinstance(where, str) else where
@@ -144,7 +148,8 @@ def compile_step(tx, params, where="v5e", data=None, gradient=None, by_rows=Fals
             donate_argnums=0,
             keep_unused=True,
         )
-        return jitted.lower(carry, data, extra).compile()
+        lowered = jitted.lower(carry, data, extra)
+    return lowered.compile({"xla_tpu_scoped_vmem_limit_kib": 2048} if quick else None)
 
 
 @dataclasses.dataclass

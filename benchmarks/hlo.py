@@ -113,7 +113,8 @@ def trips(loop):
 
 def cycles(x):
     """The TPU compiler's estimate for a kernel. It gives none for a gather, scatter or sort."""
-    return int(x.find(r'"estimated_cycles":"(\d+)"', 0))
+    estimate = int(x.find(r'"estimated_cycles":"(\d+)"', 0))
+    return estimate if estimate < 2**62 else 0  # The largest integer stands for none.
 
 
 def lacks_estimate(x):

@@ -40,8 +40,9 @@ def measure(option, layout, chips):
     tx = build() if layout == "sharded" else optx.shard_state(build(), mesh, "data")
     tokens = compilers.placed(jax.ShapeDtypeStruct((chips, 2049), jnp.int32), mesh, ("data",))
     params = model.shapes(tokens, mesh, dtype, sharded=layout == "sharded")
-    whole = compilers.compile_step(tx, params, mesh, tokens, jax.grad(model.apply))
-    return compilers.estimate(whole), compilers.estimate(compilers.compile_step(tx, params, mesh))
+    whole = compilers.compile_step(tx, params, mesh, tokens, jax.grad(model.apply), quick=True)
+    alone = compilers.compile_step(tx, params, mesh, quick=True)
+    return compilers.estimate(whole), compilers.estimate(alone)
 
 
 def listed(collectives):

@@ -23,7 +23,7 @@ def catalog_entry(name, shapes, options):
         options = {"mesh": mesh}
     if options:
         tx = tx.call.function(**tx.call.arguments | options)
-    return compilers.estimate(compilers.compile_step(tx, params, mesh))
+    return compilers.estimate(compilers.compile_step(tx, params, mesh, quick="stacked" in options))
 
 
 def workload(name, shape="llama-mlp"):

@@ -16,8 +16,9 @@ SHAPES = (50257, 768), (4096, 11008), (11008,)
 STACK = (32, 128), (2048, 128, 128), (128,)
 MATRIX_OPTIMIZERS = ["muon", "soap", "soap_muon"]
 
-# Bytes a parameter. LAMB and log_norms hold an update while they take its norm.
-BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "muon": 99, "soap": 99, "soap_muon": 99}
+# Bytes a parameter. LAMB and log_norms hold an update while they take its norm. The matrix
+# optimizers hold their products, and SOAP on square matrices its new bases too.
+BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "muon": 20, "soap": 40, "soap_muon": 40}
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
