@@ -40,4 +40,5 @@ nav:
   - API reference:
       - api.md
       - api-compat.md
+  - internals.md
   - contributing.md

@@ -28,3 +28,17 @@ def test_word_vectors(run):
         r"loss (\S+) -> (\S+)", run("word_vectors.py", "--steps", "300")
     ).groups()
     assert float(last) < 0.7 * float(first)
+
+
+@pytest.mark.filterwarnings("error::optx.MigrationWarning")
+def test_pretraining_goes_on_with_another_recipe(run, tmp_path):
+    arguments = "pretrain.py", "--folder", str(tmp_path), "--steps", "40"
+    first, second = (
+        run(*arguments, "--stop", "20"),
+        run(*arguments, "--state-dtype", "int8", "--clip", "1"),
+    )
+    assert "resumed at step 20" in second
+    before, after = (
+        float(re.search(r"validation loss ([\d.]+)", out)[1]) for out in (first, second)
+    )
+    assert after < before < 4  # Guessing a byte has a loss of 5.5.
