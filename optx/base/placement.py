@@ -87,6 +87,8 @@ def replicated(x: Any, params: Any) -> Any:
         if isinstance(param.sharding, NamedSharding):
             everywhere = NamedSharding(param.sharding.mesh, PartitionSpec())
             return jax.jit(_identity, out_shardings=everywhere)(x)
+        if param.committed and len(param.devices()) == 1:  # As restored weights are.
+            return jax.device_put(x, param.sharding)
     return x
 
 

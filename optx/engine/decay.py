@@ -1,5 +1,6 @@
 """Weight decay's arguments and schedules, shared by the engine and the pieces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,6 +36,7 @@ def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
         )
 
 
-def decayed_leaves(mask: Any, params: Any, count: int) -> list[bool]:
-    """Which of `count` leaves decay. Without `params` all do, so that their absence is reported."""
-    return [True] * count if mask is None or params is None else trees.selected(mask, params)
+def decays_at(mask: Any, params: Any) -> Callable[[int], bool]:
+    """Whether a position's leaf decays. Without `params` all do, so that their lack is reported."""
+    taken = None if mask is None or params is None else trees.selected(mask, params)
+    return lambda position: taken is None or taken[position]

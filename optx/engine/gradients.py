@@ -232,11 +232,16 @@ def trained(leaves: list[Leaf], count: int) -> list[Leaf]:
 def require_params(leaf: Leaf, what: str) -> Any:
     """The leaf's parameter, which `what` can't do without."""
     if leaf.param is None:
-        raise ValueError(
-            f"{what} needs the parameter at {trees.show(leaf.path)}; "
-            "call update(gradients, state, params)."
-        )
+        raise missing_params(leaf, what)
     return leaf.param
+
+
+def missing_params(leaf: Leaf, what: str) -> ValueError:
+    """The error of `require_params`."""
+    return ValueError(
+        f"{what} needs the parameter at {trees.show(leaf.path)}; "
+        "call update(gradients, state, params)."
+    )
 
 
 def map_gradients(fun: Callable[[Leaf], Any], leaves: list[Leaf]) -> list[Any]:

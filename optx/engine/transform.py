@@ -1,15 +1,17 @@
 """Make an optimizer or a piece from a rule."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from optx.base import checks, trees
 from optx.base.matrices import Overrides, checked_overrides
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask
+from optx.engine.initial import initial_state
 from optx.engine.rule import Rule
+from optx.engine.settings import Settings
 from optx.engine.slots import checked_dtype
 from optx.engine.state import RuleState
-from optx.engine.walk import Engine
+from optx.engine.walk import step_tree
 
 Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled", "rule"]
 
@@ -76,7 +78,7 @@ def optimizer(
         weight_decay = checks.scheduled("weight_decay", weight_decay)
     check_mask(mask, weight_decay, *rule.hyperparameters.values())
     checked_overrides(matrices)
-    engine = Engine(
+    settings = Settings(
         rule,
         learning_rate,
         None if checks.is_zero(weight_decay) else weight_decay,
@@ -90,31 +92,40 @@ def optimizer(
         checks.flag("cautious", cautious),
         checks.flag("cautious_decay", cautious_decay),
     )
-    _check_scope(engine)
+    _check_scope(settings)
     if cautious_decay and (weight_decay is None or decay not in ("decoupled", "unscaled")):
         raise ValueError(
             f"cautious_decay is True, but weight_decay is {weight_decay} and decay is {decay!r}; "
             "it needs a decay that is 'decoupled' or 'unscaled'."
         )
-    return Transformation(engine.init, engine.update)
+
+    def init(params: Any) -> RuleState:
+        return initial_state(settings, params)
+
+    def update(
+        updates: Any, state: RuleState, params: Any = None, **extra: Any
+    ) -> tuple[Any, RuleState]:
+        return step_tree(settings, updates, state, params, extra)
+
+    return Transformation(init, update)
 
 
-def _check_scope(engine: Engine) -> None:
+def _check_scope(settings: Settings) -> None:
     """Refuse the options that the rule's scope would make wrong, or would leave with no effect."""
-    scope = engine.rule.scope
+    scope = settings.rule.scope
     sees_tensors = scope in ("matrix", "tensor")
-    if engine.lazy and (engine.cautious or (sees_tensors and not engine.rule.otherwise)):
-        reader = "cautious=True" if engine.cautious else f"a rule of scope {scope!r}"
+    if settings.lazy and (settings.cautious or (sees_tensors and not settings.rule.otherwise)):
+        reader = "cautious=True" if settings.cautious else f"a rule of scope {scope!r}"
         raise ValueError(
             f"lazy is True, but {reader} looks at more than a sparse gradient's rows; leave lazy "
             "out, or give the tables another optimizer with optx.groups."
         )
-    if engine.stacked and not (sees_tensors or engine.cautious):
+    if settings.stacked and not (sees_tensors or settings.cautious):
         raise ValueError(
-            f"stacked is {engine.stacked}, but a rule of scope {scope!r} treats stacked layers as "
-            "it would separate ones; leave stacked out."
+            f"stacked is {settings.stacked}, but a rule of scope {scope!r} treats stacked layers "
+            "as it would separate ones; leave stacked out."
         )
-    if engine.matrices and scope != "matrix":
+    if settings.matrices and scope != "matrix":
         raise ValueError(f"matrices is given, but the rule's scope is {scope!r}; leave it out.")
 
 

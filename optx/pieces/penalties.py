@@ -13,7 +13,7 @@ from optx.base.placement import zero_count
 from optx.base.rows import IndexedSlices, densified, take_rows
 from optx.base.traits import declare, redeclared
 from optx.base.values import Transformation, transformation
-from optx.engine.decay import check_mask, decayed_leaves, value_at
+from optx.engine.decay import check_mask, decays_at, value_at
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_values, require_params, scaled
 from optx.pieces.stateless import is_empty
@@ -111,10 +111,10 @@ def _add_penalty(
             raise TypeError(
                 "state is empty, but a scheduled decay needs the one from init(params)."
             )
-        decays = decayed_leaves(mask, params, places.treedef.num_leaves)
+        decays = decays_at(mask, params)
         results = [
             penalized(leaf, strength)
-            if decays[leaf.position] and leaf.grad is not None and not checks.is_zero(strength)
+            if decays(leaf.position) and leaf.grad is not None and not checks.is_zero(strength)
             else leaf.as_passed
             for leaf in leaves
         ]

@@ -1,5 +1,7 @@
 """Compiled scratch memory for a GPT-shaped tree of 12M parameters, from shapes alone."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,7 +9,7 @@ import pytest
 
 import optx
 from benchmarks.speed import gpt_shapes
-from tests.catalog import OPTIMIZERS, nbytes, optimizer, temporaries
+from tests.catalog import OPTIMIZERS, nbytes, optimizer, stepper, temporaries
 
 PARAMS = {k: jax.ShapeDtypeStruct(s, jnp.float32) for k, s in gpt_shapes(layers=3).items()}
 ADAMW = optx.adamw(1e-3)
@@ -33,3 +35,20 @@ def test_8_bit_state_needs_less_scratch_than_it_saves():
     tx = optx.adamw(1e-3, state_dtype="int8")
     saved = nbytes(jax.eval_shape(ADAMW.init, PARAMS)) - nbytes(jax.eval_shape(tx.init, PARAMS))
     assert temporaries(tx, PARAMS, PARAMS) < saved / 4
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only the CPU has the fences.")
+@pytest.mark.parametrize("tx", [optx.adam(0.1), optx.pack(optx.adam(0.1))])
+def test_equal_leaves_share_their_kernels(tx):
+    def distinct_kernels(leaves):
+        params = [jax.ShapeDtypeStruct((7, 9), jnp.float32)] * leaves
+        text = (
+            stepper(tx).lower(params, jax.eval_shape(tx.init, params), params).compile().as_text()
+        )
+        kernels = re.findall(r"^%fused.*?^}", text, re.DOTALL | re.MULTILINE)
+        nameless = (
+            re.sub(r"%?[a-z_]+[\w-]*\.[\d.]+|%[\w-]+|, metadata=.*", "", k) for k in kernels
+        )
+        return len({kernel for kernel in nameless if "[7,9]" in kernel})
+
+    assert 0 < distinct_kernels(12) <= distinct_kernels(4)

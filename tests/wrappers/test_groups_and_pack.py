@@ -103,6 +103,18 @@ BOUNDED = {
     "novograd": optax.novograd(0.1),
     "sm3": optax.sm3(0.1),
     "centralize": optax.centralize(),
+    **{
+        name: optax.stateless_with_tree_map(lambda g, _, mix=mix: mix(g))
+        for name, mix in {
+            "reversed": lambda g: g[::-1],
+            "sorted": jnp.sort,
+            "gathered": lambda g: g[jnp.arange(len(g)) // 2],
+            "scattered": lambda g: g.at[jnp.array([0])].set(0),
+            "spectrum": lambda g: jnp.fft.fft(g).real,
+            "scanned": lambda g: jax.lax.scan(lambda last, x: (x, last), 0 * g[0], g)[1],
+            "by-row": lambda g: g / jnp.sqrt((g * g).sum(tuple(range(1, g.ndim)), keepdims=True)),
+        }.items()
+    },
     "cumulative": optax.stateless_with_tree_map(lambda g, _: jnp.cumsum(g, 0)),
 }
 

@@ -165,3 +165,15 @@ def test_kahan_moves_no_weight_on_a_step_skipped_inside_it(dtype):
 def test_another_transformations_state_is_refused(name):
     with pytest.raises(TypeError, match=f"not the state of {name}"):
         WRAPPERS[name](adamw()).update(PARAMS, adamw().init(PARAMS), PARAMS)
+
+
+def test_a_stock_state_keeps_its_dtype_under_wider_gradients():
+    tx = optx.skip_nonfinite(optax.chain(optax.trace(0.5), optx.sgd(1.0, lazy=True)))
+    half = optax.tree.cast(PARAMS, jnp.bfloat16)
+    chex.assert_trees_all_equal_dtypes(train(tx, half, [PARAMS])[1], tx.init(half))
+
+
+def test_rounding_beside_a_stock_piece_still_sees_16_bit_weights():
+    tx = optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.kahan(optx.sgd(2.0**-10))))
+    weight = jnp.ones(1, jnp.bfloat16)
+    assert train(tx, weight, [weight] * 64)[0] == 1 - 2.0**-4

@@ -1,0 +1,90 @@
+"""Make a state."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx.base import trees
+from optx.base.numerics import is_inexact, real_dtype, wide_dtype
+from optx.base.placement import replicated, zero_count
+from optx.base.traits import SlotTraits, redeclared
+from optx.engine.decay import value_at
+from optx.engine.gradients import (
+    per_leaf_shape,
+)
+from optx.engine.settings import Settings
+from optx.engine.state import Evaluate, RuleState, SlotTable
+
+
+def initial_state(settings: Settings, params: Any) -> RuleState:
+    """The state for `params` before the first step."""
+    paths, leaves, _ = trees.flatten(params)
+    trees.selected(settings.mask, params)  # Refuse a bad mask now, not at the first step.
+    settings.flags(params)
+    positions = [i for i, leaf in enumerate(leaves) if leaf is not None and is_inexact(leaf)]
+    treatments = settings.treatments(params, positions)
+    count, rate = zero_count(params), None
+    if settings.learning_rate is not None:
+        dtype = real_dtype(wide_dtype(leaves[i] for i in positions))
+        rate = replicated(jnp.array(value_at(settings.learning_rate, count), dtype), params)
+    leaf_counts = zero_count(params, per_leaf_shape(len(positions)))
+    blank = jax.tree.map(lambda _: None, params, is_leaf=trees.is_leaf)
+    slots = {k: {} if slot.shape else blank for k, slot in settings.rule.all_slots.items()}
+    state = _state_type(settings, leaves, positions)(count, leaf_counts, rate, slots, {})
+    if trees.is_placeholder(params):
+        return _outline(settings, state)
+    table = SlotTable(state)
+    for i, treatment in treatments.items():
+        table.write(i, paths[i], treatment.new_slots(paths[i], leaves[i]))
+    state = table.state()
+    if state.scales or any(slot.shape for slot in settings.rule.all_slots.values()):
+        trees.require_distinct(paths)
+    return state._replace(slots=trees.without_empty_variables(state.slots))
+
+
+def _outline(settings: Settings, state: RuleState) -> RuleState:
+    """The state for `optax.tree_map_params`, to which one array says "not the parameters"."""
+    slots = {
+        k: state.count if settings.rule.all_slots[k].shape else v for k, v in state.slots.items()
+    }
+    return state._replace(slots=slots, scales=state.count if settings.state_dtype else {})  # type: ignore[arg-type]
+
+
+def _state_type(settings: Settings, leaves: list[Any], positions: list[int]) -> type[RuleState]:
+    slots = settings.rule.all_slots
+    scope = settings.rule.scope if settings.rule.declares_scope else None
+    by_tensor = settings.mask is not None or settings.cautious or settings.state_dtype == jnp.int8
+    own_shapes = (
+        slot.shape(*np.shape(leaves[i])) for slot in slots.values() if slot.shape for i in positions
+    )
+    if settings.rule.scope == "element" and (by_tensor or any(own_shapes)):
+        scope = "tensor"
+    return redeclared(
+        RuleState,
+        scope=scope,
+        lazy=settings.lazy,
+        has_rate=settings.learning_rate is not None,
+        slots=tuple(SlotTraits(k, s.shape is None, s.meaning) for k, s in sorted(slots.items())),
+        evaluate=settings.rule.evaluate and Evaluate(settings.rule.evaluate),
+    )
+
+
+def refilled(settings: Settings, state: RuleState, params: Any) -> RuleState:
+    """`state` with a tree for each slot that `optax.tree.set(state, mu=0)` made one number."""
+    slots = settings.rule.all_slots
+    numbers = {k: x for k, x in state.slots.items() if _is_number(x) and not slots[k].shape}
+    if not numbers or _is_number(params):
+        return state
+    changed = {name: dataclasses.replace(slots[name], initial=x) for name, x in numbers.items()}
+    rule = settings.rule.with_slots(changed)
+    fresh = initial_state(dataclasses.replace(settings, rule=rule), params)
+    scales = {k: x for k, x in fresh.scales.items() if k.rpartition("_")[0] in numbers}
+    filled = {name: fresh.slots[name] for name in numbers}
+    return state._replace(slots=state.slots | filled, scales=state.scales | scales)
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, jax.Array) and not x.ndim)
