@@ -3,7 +3,6 @@
 Stock Optax can't declare one, so for its parts `pack` reads the traced program instead.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +61,7 @@ def _arithmetic(jaxpr: Any) -> Iterator[tuple[Any, ...]]:
         for body in jaxprs_in_params(eqn.params):
             yield from _arithmetic(body)
         name, floating = eqn.primitive.name, any(is_inexact(v.aval) for v in eqn.outvars)
-        if name in _REDUCING and any(math.prod(v.aval.shape) > 1 for v in eqn.outvars):
+        if name in _REDUCING and 1 < eqn.outvars[0].aval.size < eqn.invars[0].aval.size:
             yield (name,)  # Along some axes only, which a flat buffer doesn't have.
         if floating and name not in _RESHAPING | _REDUCING:
             yield name, *(str(v.val) for v in eqn.invars if is_literal(v))
