@@ -62,11 +62,10 @@ class LogCode:
         height = jnp.minimum(height, word - lower)
         exact = jnp.maximum(height >> 2, height - self._knee // 4 * 3)
         level = (exact + (bits >> (32 - self._shift)).astype(jnp.int32)) >> self._shift
-        # End on a narrow select: XLA would redo a final cast from the old codes, and copy them.
         if self._signed:
-            codes = jnp.maximum(level, 0).astype(self.dtype)
-            return jnp.where(x < 0, codes | ~self._last, codes)
-        return jnp.where(x == 0, 0, jnp.maximum(level, 1).astype(self.dtype))
+            sign = lax.bitcast_convert_type(x, jnp.int32) >> 31 & ~self._last
+            return _narrowed(jnp.maximum(level, 0) | sign, self.dtype)
+        return _narrowed(jnp.where(word == 0, 0, jnp.maximum(level, 1)), self.dtype)
 
     def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
         """The float32 values of `codes`."""
@@ -101,6 +100,18 @@ def scales_shape(shape: tuple[int, ...], by_row: bool) -> tuple[int, ...]:
 
 def _magnitude(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.int32) & ~_SIGN
+
+
+def _narrowed(codes: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`codes` as `dtype`, in the form in which each compiler writes them over the old ones.
+
+    A TPU copies the old codes if any operation works on bytes. A CPU does if the last is a cast.
+    """
+
+    def on_cpu(codes: jax.Array) -> jax.Array:
+        return jnp.where(codes == 0, 0, codes)
+
+    return lax.platform_dependent(codes.astype(dtype), cpu=on_cpu, default=lambda codes: codes)
 
 
 def _floors(scales: jax.Array) -> tuple[jax.Array, jax.Array]:

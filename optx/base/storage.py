@@ -6,7 +6,7 @@ casts what it restores to the template's dtype, but it refuses a tree that has o
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import lax
 from optx.base.codes import LogCode, scales_shape
 from optx.base.noise import round_to
 from optx.base.numerics import is_inexact
-from optx.base.placement import partitioned, spec_of
+from optx.base.placement import partitioned, sharded_like, spec_of
 
 BFLOAT16_BITS = np.dtype(np.uint16)
 """As a slot's fixed dtype: `BFloat16Bits` with no side array, since it can have no other format."""
@@ -29,10 +29,19 @@ class Stored(NamedTuple):
     scales: dict[str, jax.Array]
 
 
-class Format(Protocol):
-    """A way to store a slot. `like` gives the layout: the slot as it was, or its shapes."""
+Bits: TypeAlias = Callable[[], jax.Array]
+Keep: TypeAlias = jax.Array | None
 
-    def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored: ...
+
+class Format(Protocol):
+    """A way to store a slot.
+
+    `like` gives the layout: the slot as it was, or its shapes. `bits` draws the uniform uint32
+    values that decide the rounding. Where `keep` is false, `x` is what `like` holds, and the
+    result must be `like` bit for bit.
+    """
+
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored: ...
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array: ...
 
@@ -45,7 +54,7 @@ def to_nearest() -> jax.Array:
 class Plain:
     """An ordinary array, rounded to nearest."""
 
-    def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         return Stored(x.astype(like.values.dtype), {})
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
@@ -55,7 +64,7 @@ class Plain:
 class StochasticBFloat16(Plain):
     """bfloat16, rounded stochastically: to nearest, a value times 0.999 would never move."""
 
-    def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         rounded = round_to(x.astype(jnp.float32), jnp.bfloat16, bits())
         return Stored(rounded.astype(jnp.bfloat16), {})
 
@@ -67,7 +76,7 @@ class BFloat16Bits:
     array is a scalar that only names the format.
     """
 
-    def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         x = lax.stop_gradient(x).astype(jnp.float32)
         words = lax.bitcast_convert_type(round_to(x, jnp.bfloat16, bits()), jnp.uint32) >> 16
         marks = {
@@ -87,14 +96,19 @@ class Coded:
     def __init__(self, name: str) -> None:
         self._name, self._code = name, LogCode(name)
 
-    def encode(self, x: jax.Array, like: Stored, bits: Callable[[], jax.Array]) -> Stored:
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         x = lax.stop_gradient(x).astype(jnp.float32)
-        scales = self._code.scales(x, like.scales[self._name].shape)
-        return Stored(self._code.encode(x, scales, bits()), {self._name: scales})
+        old = like.scales[self._name]
+        scales = self._code.scales(x, old.shape)
+        if keep is not None:
+            scales = jnp.where(keep, scales, sharded_like(old, scales))
+        codes = self._code.encode(x, scales, bits())
+        # `shard_state` may split the scales along another axis than their codes.
+        placed = sharded_like(scales, old) if isinstance(old, jax.Array) else scales
+        return Stored(codes, {self._name: placed})
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
         codes = stored.values
-        # `shard_state` may have split the scales along another axis than their codes.
         scales = partitioned(
             lambda scales: jnp.broadcast_to(scales, codes.shape),
             stored.scales[self._name],

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.base import storage
-from optx.base.numerics import is_half, real_dtype, wide_dtype
+from optx.base.numerics import is_inexact, real_dtype, wide_dtype
 from optx.base.placement import sharded_like
 from optx.base.rows import put_rows, take_rows
 from optx.base.storage import Stored
@@ -88,27 +88,20 @@ class Slots:
         slot = self._declared[name]
         if slot.shape is not None:
             value = sharded_like(jnp.asarray(value), old.values)
-        if slot.dtype is not None:  # As with Optax's mu_dtype, this step goes on unrounded.
-            self._unrounded[name] = value
-        new = self._encoded(name, value, old)
+        if slot.dtype is not None and is_inexact(old.values):
+            self._unrounded[name] = value  # As with Optax's mu_dtype, this step goes on with it.
+        form = storage.format_of(old, stochastic=slot.dtype is None)
+        if self._keep is not None:
+            # The old value encodes to itself. To select afterwards, XLA would copy the slot.
+            value = jnp.where(self._keep, value, form.decode(old, dtype_for(slot, self._dtype)))
+        dither = functools.partial(self._step.dither, zlib.crc32(name.encode()))
+        bits = storage.to_nearest if slot.rounding == "nearest" else dither
+        new = form.encode(value, old, bits, self._keep)
         if (rows := self._rows) is not None:
             new = jax.tree.map(
                 lambda whole, x: put_rows(whole, rows, x) if x.ndim else x, self._stored[name], new
             )
         self._stored[name] = new
-
-    def _encoded(self, name: str, value: jax.Array, old: Stored) -> Stored:
-        """`value` in the format of `old`, or `old` itself if this step doesn't count."""
-        slot, keep = self._declared[name], self._keep
-        form = storage.format_of(old, stochastic=slot.dtype is None)
-        dither = functools.partial(self._step.dither, zlib.crc32(name.encode()))
-        bits = storage.to_nearest if slot.rounding == "nearest" else dither
-        if keep is not None and is_half(old.values):
-            # It re-encodes to itself, and XLA's CPU back end would copy the slot to select later.
-            return form.encode(jnp.where(keep, value, form.decode(old, value.dtype)), old, bits)
-        values, scales = form.encode(value, old, bits)
-        new = Stored(values, jax.tree.map(sharded_like, scales, old.scales))
-        return new if keep is None else jax.tree.map(functools.partial(jnp.where, keep), new, old)
 
     def _part(self, name: str) -> Stored | None:
         if name not in self._declared:
