@@ -46,7 +46,8 @@ def _of_chain(state: Any) -> dict[str, Any]:
 
 
 def _of_part(part: Any) -> dict[str, Any]:
-    declared, inside = traits.traits_of(part), {}
+    declared = traits.traits_of(part)
+    inside: dict[str, Any] = {}
     for wrapped in traits.wrapped(part):
         if not isinstance(wrapped, Mapping):
             _add(inside, _of_chain(wrapped).items())

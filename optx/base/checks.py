@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Collection
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,17 @@ from optx.base import jax_names
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
-StateDtype: TypeAlias = Literal["float32", "float64", "bfloat16", "int8"] | np.dtype | type | None
+
+
+class _ScalarType(Protocol):
+    """`jnp.bfloat16` and its kind."""
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+_DtypeName: TypeAlias = Literal["float32", "float64", "bfloat16", "int8"]
+StateDtype: TypeAlias = _DtypeName | np.dtype | type | _ScalarType | None
 
 T = TypeVar("T")
 
@@ -27,7 +37,7 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> Scalar:
     """
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         _check_scalar_array(name, value)
-        if jax_names.is_traced(value):
+        if isinstance(value, jax.Array) and jax_names.is_traced(value):
             return value
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; pass a real number.")

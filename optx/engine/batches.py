@@ -77,7 +77,7 @@ def _arrays(plan: Plan, shared: Shared, leaf: OpenLeaf, inputs: Inputs) -> _Arra
     held = [(name, slot) for name, slot in plan.slots if name in inputs.stored]
     mirrors = {name: getattr(leaf.slots, name) for name, slot in held if not slot.shape}
     own = {name: getattr(leaf.slots, name) for name, slot in held if slot.shape}
-    return _Arrays(g, leaf.param, mirrors, own, inputs.index.value, leaf.weight_decay)
+    return _Arrays(g, leaf.param, mirrors, own, inputs.place.value, leaf.weight_decay)
 
 
 def _axes_of_stack(view: View, g: jax.Array) -> tuple[str, ...]:

@@ -32,7 +32,9 @@ def initial_state(settings: Settings, params: Any) -> RuleState:
         rate = replicated(jnp.array(value_at(settings.learning_rate, count), dtype), params)
     leaf_counts = zero_count(params, per_leaf_shape(len(positions)))
     blank = jax.tree.map(lambda _: None, params, is_leaf=trees.is_leaf)
-    slots = {k: {} if slot.shape else blank for k, slot in settings.rule.all_slots.items()}
+    slots: dict[str, Any] = {
+        k: {} if slot.shape else blank for k, slot in settings.rule.all_slots.items()
+    }
     state = _state_type(settings, leaves, positions)(count, leaf_counts, rate, slots, {})
     if trees.is_placeholder(params):
         return _outline(settings, state)

@@ -45,7 +45,7 @@ class Shared(NamedTuple):
 class Inputs(NamedTuple):
     """One leaf's own arrays."""
 
-    index: Index
+    place: Index
     """Its place in `Shared.counts`."""
     grad: Any
     param: jax.Array | None
@@ -91,7 +91,7 @@ class OpenLeaf:
         self.rate, self.weight_decay = jax.tree.map(
             lambda x: jnp.asarray(x, real_dtype(dtype)), (shared.rate, inputs.weight_decay)
         )
-        position = inputs.index.value
+        position = inputs.place.value
         flat = None if self._merged is None else self._merged.flat_indices()
         self.step = Step(g, shared.counts, position, self.rate, param, self.weight_decay, flat)
         self.slots = Slots(self._stored, dict(plan.slots), self.step, dtype, rows, inputs.keep)
@@ -117,7 +117,7 @@ class OpenLeaf:
             update = jnp.where(self.step.count > plan.idle_steps, update, 0)
         if (merged := self._merged) is not None:
             listed = jax.lax.expand_dims(merged.listed, range(1, update.ndim))
-            update = merged.with_values(jnp.where(listed, update, 0))
+            return merged.with_values(jnp.where(listed, update, 0)), self._stored
         return update, self._stored
 
 

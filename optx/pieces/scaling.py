@@ -71,7 +71,7 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
         paths, leaves, _ = trees.flatten(tree)
         owners = trees.first_match("factors", keys, paths)
         trees.warn_of_shadowed("The pattern", [",".join(key) for key in keys], owners)
-        chosen = [None if owner is None else values[owner] for owner in owners]
+        chosen: list[Any] = [None if owner is None else values[owner] for owner in owners]
         for path, leaf, factor in zip(paths, leaves, chosen, strict=True):
             if leaf is not None and np.ndim(factor) and np.shape(leaf)[:1] != factor.shape:
                 raise ValueError(

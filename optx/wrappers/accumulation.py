@@ -15,7 +15,7 @@ from optx.base.traits import any_part, declare
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.decay import value_at
-from optx.engine.gates import Gate, all_of
+from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, Places, line_up, scaled, zero_unless
 from optx.wrappers import inner, sums
 
@@ -114,7 +114,7 @@ def accumulate(
         window = _Window(tx, mean, *line_up(updates, params, state.sums), params, passed_on)
         if state.sums is None:
             return window.step_at_once(state, weight, Gate.of(extra))
-        length = every if isinstance(state, AccumulateState) else _length(every, state.count)
+        length = _length(every, state)
         # At or past the end, since a run may resume with a shorter window.
         last = (state.micro_step >= length - 1) | flush
         return window.add(state, weight, last, Gate.of(extra))
@@ -122,8 +122,10 @@ def accumulate(
     return Transformation(init, update)
 
 
-def _length(every: Any, count: jax.Array) -> jax.Array:
-    return jnp.round(value_at(every, count)).astype(count.dtype)
+def _length(every: Any, state: State) -> Any:
+    if isinstance(state, AccumulateState):
+        return every
+    return jnp.round(value_at(every, state.count)).astype(state.count.dtype)
 
 
 class _Window(NamedTuple):
@@ -161,11 +163,11 @@ class _Window(NamedTuple):
             )
             for x in self.leaves
         ]
-        due = all_of([last, total != 0, gate.keep])
+        due = last & (total != 0) & (True if gate.keep is None else gate.keep)
         unsure = {x.path for x in self.leaves if x.grad is None or x.path in gate.keep_leaf}
         # The update is written over the sums, so that neither branch needs a buffer of its own.
         totals, new = _when(
-            due, lambda carry: self._emit(*carry, total, unsure), (totals, state.inner)
+            due, lambda carry: self._emit(carry, total, unsure), (totals, state.inner)
         )
         steps = [
             leaf.no_update() if x is None else zero_unless(due, x).astype(dtype)
@@ -181,9 +183,10 @@ class _Window(NamedTuple):
         return self.places.unflatten(steps), gate.settle(after, state)
 
     def _emit(
-        self, totals: list[Any], state: Any, weight: jax.Array, unsure: set[str]
+        self, carry: tuple[list[Any], Any], weight: jax.Array, unsure: set[str]
     ) -> tuple[list[Any], Any]:
         """The window's updates in the form of its sums, and the new inner state."""
+        totals, state = carry
         factor, lazy = safe_divide(1, weight) if self.mean else 1.0, any_part(state, "lazy")
         grads, seen = [], {}
         for leaf, total in zip(self.leaves, totals, strict=True):

@@ -107,9 +107,11 @@ def skip_spikes(
         def zero() -> jax.Array:
             return replicated(jnp.zeros((), jnp.float32), params)
 
-        levels = (Level(zero_count(params), zero(), zero()) for _ in range(2))
+        def level() -> Level:
+            return Level(zero_count(params), zero(), zero())
+
         counts = zero_count(params), zero_count(params)
-        return SpikesState(*counts, zero(), *levels, inner.init(tx, params))
+        return SpikesState(*counts, zero(), level(), level(), inner.init(tx, params))
 
     def update(
         updates: Any, state: SpikesState, params: Any = None, **extra: Any
