@@ -72,7 +72,7 @@ def adafactor_rule(
         min_parameter_scale: The least rms(p) that scales the rate; None leaves that factor out.
         axes: Factor the two `"largest"` axes, the `"last"` two, or with None nothing.
         floor: As in PyTorch, the least value of mean(r) and of √V. `"dtype"` is the epsilon of the
-            parameter's dtype.
+            arithmetic, which is at least float32.
         relative_step: Use min(lr, 1/√t) for lr.
         warmup_init: Use lr·t for lr, before `relative_step`.
         scaled_decay: Decay by the whole scaled rate, as transformers does. Give the optimizer
@@ -158,7 +158,7 @@ def _inverse_root(
         return jnp.minimum((1 - weight) * old + weight * new, jnp.finfo(new.dtype).max)
 
     squares = abs_sq(g) + eps
-    floor = float(jnp.finfo(step.param_dtype).eps) if isinstance(floor, str) else floor
+    floor = float(jnp.finfo(g.dtype).eps) if isinstance(floor, str) else floor
     if axes := factoring and factoring.axes(g.shape):
         rows, columns = axes
         slots.v_row = averaged(slots.v_row, squares.mean(columns))

@@ -12,6 +12,7 @@ import pytest
 import optx
 from optx import compat
 from optx.compat import keras, paddle, torch
+from tests.catalog import train
 from tests.compat import replay
 
 REQUIRED = {"lr": 0.1, "learning_rate": 0.1, "momentum": 0.9}
@@ -71,9 +72,18 @@ EXTRAS |= {"clipnorm": 9.0, "loss_scale_factor": 2.0, "grad_clip": paddle.ClipGr
 @pytest.mark.parametrize(("name", "contract"), TRIALS)
 def test_contracts(name, contract):
     keys = inspect.signature(PRESETS[name]).parameters
-    tx = make(name, **{key: value for key, value in EXTRAS.items() if key in keys})
+    options = {key: value for key, value in EXTRAS.items() if key in keys}
+    if contract == "half_precision":  # A jump to the average of rounded weights isn't float32's.
+        options.pop("ema_overwrite_frequency", None)
+    tx = make(name, **options)
     params = {"table": jnp.linspace(-1, 2, 24).reshape(8, 3), "kernel": jnp.eye(2) - 0.25}
     optx.testing.assert_contracts(tx, params, only=contract)
+
+
+def test_keras_overwrites_16_bit_weights_with_their_average():
+    tx = keras.SGD(0.5, use_ema=True, ema_momentum=0.75, ema_overwrite_frequency=2)
+    params, _ = train(tx, jnp.ones(2, jnp.bfloat16), [jnp.ones(2, jnp.bfloat16)] * 2)
+    assert (params.dtype, params.tolist()) == (jnp.bfloat16, [0.375, 0.375])
 
 
 def test_a_cycles_momentum_is_a_value():

@@ -31,7 +31,7 @@ def Adafactor(
     """p ← p - min(lr, 1/√t)·max(eps[1], rms(p))·u / max(1, rms(u)/d) - lr·weight_decay·p.
 
     u = g / max(√V, eps[0]), where V averages g² with the decay 1 - t^beta2_decay and is factored
-    over the last two axes. An `eps[0]` of None is the epsilon of the parameter's dtype.
+    over the last two axes. An `eps[0]` of None is float32's epsilon, or float64's for such leaves.
 
     Examples:
         >>> import jax.numpy as jnp
