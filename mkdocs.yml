@@ -26,6 +26,7 @@ plugins:
 nav:
   - index.md
   - choosing.md
+  - matrices.md
   - sparse.md
   - memory.md
   - steps.md

@@ -127,7 +127,7 @@ def _outermost(layers: list[Linear]) -> list[Linear]:
 
 
 def _depth(leaf: Leaf) -> int:
-    return leaf.layer.count("/")
+    return len(re.findall("[/.]", leaf.layer))
 
 
 def _order(leaf: Leaf) -> str:

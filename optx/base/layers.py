@@ -35,7 +35,7 @@ class Leaf(NamedTuple):
     @property
     def name(self) -> str:
         """The last part of the path, such as `kernel`."""
-        return self.path.rpartition("/")[2]
+        return _last(self.path)
 
     @property
     def layer(self) -> str:
@@ -45,7 +45,7 @@ class Leaf(NamedTuple):
     @property
     def label(self) -> frozenset[str]:
         """The words in the layer's own name."""
-        return words(self.layer.rpartition("/")[2])
+        return words(_last(self.layer))
 
     @property
     def outputs_first(self) -> bool:
@@ -55,7 +55,11 @@ class Leaf(NamedTuple):
 
 def parent(path: str) -> str:
     """`path` without its last part."""
-    return path.rpartition("/")[0]
+    return path.removesuffix(_last(path))[:-1]
+
+
+def _last(path: str) -> str:
+    return path.replace(".", "/").rpartition("/")[2]  # A flat dict may have torch's dotted names.
 
 
 @functools.cache
@@ -83,7 +87,7 @@ def elementwise_kind(leaf: Leaf) -> str | None:
     nearby = words(leaf.owner) | leaf.label
     if nearby & _NORM or words(leaf.name) & _GAIN:
         return "a norm's gain"
-    if nearby & (_TABLE | _TOKENS) or words(parent(leaf.path).rpartition("/")[2]) & {"tables"}:
+    if nearby & (_TABLE | _TOKENS) or _last(parent(leaf.path)) in _TABLE:
         return "an embedding"
     if shape is not None and len(shape) > 2 and sum(size != 1 for size in shape) < 2:
         return "a vector"
@@ -145,7 +149,7 @@ def stack_around(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, list[Leaf]]:
     largest, module = (leaf.path, [leaf]), leaf.path
     while module:
         module = parent(module)
-        prefix = module and module + "/"
+        prefix = module and leaf.path[: len(module) + 1]
         inside = [x for x in model if x.shape is not None and x.path.startswith(prefix)]
         shapes = [x.shape or () for x in inside]
         if not all(len(shape) > 1 and shape[0] == shapes[0][0] for shape in shapes):

@@ -1,7 +1,6 @@
 """Which leaves are matrices, and how to get the matrices out of a leaf and back."""
 
 import dataclasses
-import fnmatch
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -139,20 +138,16 @@ def _treatments(
 ) -> tuple[_Treatment, ...]:
     paths, values, _ = trees.flatten(params)
     masked = trees.masked_paths(params)
-    overrides = checked_overrides(matrices)
-    trees.matches("matrices", [pattern for pattern, _ in overrides], paths + masked)
-    in_stack = trees.matches("stacked", () if stacked is None else stacked, paths + masked)
-    model = []
-    for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=False):
-        shape = np.shape(x) if is_inexact(x) else None
-        if is_stacked and shape == ():
-            raise ValueError(
-                f"stacked matches the scalar at {trees.show(path)}, which has no axis of layers; "
-                "narrow the pattern."
-            )
-        model.append(Leaf(path, shape[1:] if shape and is_stacked else shape, is_stacked, owner))
+    overrides = dict(checked_overrides(matrices))
+    matched = trees.first_match("matrices", list(overrides), paths + masked)
+    trees.warn_of_shadowed("matrices: the pattern", list(overrides), matched)
+    in_stack, model = trees.stacked_leaves(stacked, params), []
+    for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=True):
+        shape = np.shape(x)[is_stacked:] if is_inexact(x) else None
+        model.append(Leaf(path, shape, is_stacked, owner))
     model += [Leaf(path, None) for path in masked]
-    return _decide(tuple(model), overrides, others)[: len(paths)]
+    choices = tuple(None if i is None else [*overrides.values()][i] for i in matched)
+    return _decide(tuple(model), choices, others)[: len(paths)]
 
 
 def _owners(tree: Any) -> list[str]:
@@ -169,16 +164,12 @@ def _owners(tree: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _decide(
-    model: tuple[Leaf, ...], overrides: tuple[tuple[str, str | int], ...], others: bool
+    model: tuple[Leaf, ...], choices: tuple[str | int | None, ...], others: bool
 ) -> tuple[_Treatment, ...]:
-    choices = {
-        leaf.path: next((x for key, x in overrides if fnmatch.fnmatchcase(leaf.path, key)), None)
-        for leaf in model
-    }
-    kinds = _elementwise_kinds(model, choices) if others else {}
+    chosen = {leaf.path for leaf, choice in zip(model, choices, strict=True) if choice}
+    kinds = _elementwise_kinds(model, chosen) if others else {}
     treatments = []
-    for leaf in model:
-        choice = choices[leaf.path]
+    for leaf, choice in zip(model, choices, strict=True):
         if leaf.shape is None:
             treatments.append(_Treatment(None))
         elif choice == "adamw" and not others:
@@ -195,7 +186,7 @@ def _decide(
     return tuple(treatments)
 
 
-def _elementwise_kinds(model: Sequence[Leaf], choices: Mapping[str, Any]) -> dict[str, str]:
+def _elementwise_kinds(model: Sequence[Leaf], chosen: set[str]) -> dict[str, str]:
     """The paths of the leaves that aren't hidden matrices, with what they are."""
     kinds = {x.path: kind for x in model if (kind := layers.elementwise_kind(x))}
     maps = [x for x in model if x.path not in kinds]
@@ -206,7 +197,7 @@ def _elementwise_kinds(model: Sequence[Leaf], choices: Mapping[str, Any]) -> dic
         linear = [layer for x in seen if x.path not in kinds and (layer := _linear(x, model))]
         unseen = [x for x in maps if x.shape is None and x.name in ("kernel", "weight")]
         certain, doubtful = heads.unnamed_heads(linear, tables, unseen)
-        if doubtful and all(choices[path] is None for path in doubtful):
+        if doubtful and chosen.isdisjoint(doubtful):
             raise ValueError(
                 f"Names and shapes don't tell whether any of {', '.join(map(repr, doubtful))} is "
                 f"the output head. Pass matrices={{{doubtful[-1]!r}: 'adamw'}} with each one that "

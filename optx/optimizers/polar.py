@@ -57,7 +57,8 @@ def _iterate(quintics: Sequence[Quintic], dtype: Any, x: Array) -> Array:
     tall = x.shape[0] > x.shape[1]
     wide = (x.T if tall else x).astype(dtype)
     for run in _runs(quintics, wide):
-        wide = _apply(run, wide)
+        # Without the barrier, XLA keeps a float32 copy of each 16-bit iterate.
+        wide = _apply(run, jax.lax.optimization_barrier(wide) if is_half(wide) else wide)
     return (wide.T if tall else wide).astype(x.dtype)
 
 

@@ -147,6 +147,8 @@ def test_plain_trees():
     assert len(found(kernels(a=(8, 16), b=(12, 20), c=(16, 8)))) == 3
     tree = {"wte": (9, 4), "pos": (1, 5, 4), "lm_head": (4, 9), "moe": {"up": (3, 4, 8)}}
     assert found(shaped(tree)) == {"moe/up": (3, 4, 8)}
+    dotted = {"embed_tokens.weight": (9, 4), "0.up.weight": (8, 4), "conv.weight": (8, 8, 3, 3)}
+    assert found(shaped(dotted)) == {"0.up.weight": (1, 8, 4), "conv.weight": (1, 8, 72)}
     assert found(kernels(qkv=(8, 3, 2, 4))) == {"qkv/kernel": (3, 8, 8)}
 
 
@@ -194,7 +196,7 @@ def test_overrides():
         ({"matrices": {"w": 3}}, "doesn't divide"),
         ({"matrices": {"v": 2}}, "matches no leaf"),
         ({"matrices": {"w": "adamw"}, "others": False}, "otherwise"),
-        ({"stacked": "*"}, "scalar at 's'"),
+        ({"stacked": "*"}, "scalar 's'"),
     ],
 )
 def test_bad_overrides(arguments, message):
