@@ -26,16 +26,18 @@ def soap_rule(
     eps: ScalarOrSchedule = 1e-8,
     precondition_frequency: int = 10,
     *,
-    max_precondition_size: int = 10000,
+    max_precondition_size: int | None = None,
     orthogonal: bool = False,
 ) -> Rule:
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
+    # The default is None because optax.inject_hyperparams would make an array of a number.
+    longest = 10000 if max_precondition_size is None else max_precondition_size
     options = moment_options(b1, b2, eps)
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
     moments = {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="rotated")}
     return Rule(
         _soap,
-        moments | side_slots(checks.whole("max_precondition_size", max_precondition_size, 0)),
+        moments | side_slots(checks.whole("max_precondition_size", longest, 0)),
         scope="matrix",
         otherwise=vectors,
         idle_steps=1,
@@ -117,7 +119,7 @@ def soap(
     eps: ScalarOrSchedule = 1e-8,
     precondition_frequency: int = 10,
     *,
-    max_precondition_size: int = 10000,
+    max_precondition_size: int | None = None,
     weight_decay: ScalarOrSchedule | None = 0.01,
     mask: Mask | None = None,
     stacked: Patterns | None = None,
@@ -136,7 +138,8 @@ def soap(
 
     Args:
         precondition_frequency: The number of steps between refreshes of P and Q.
-        max_precondition_size: A longer axis gets no factor and no basis; the other keeps its own.
+        max_precondition_size: A longer axis gets no factor and no basis, while the other axis
+            keeps its own. By default 10,000.
         stacked: The leaves whose first axis counts layers.
         matrices: Treatments by pattern, such as `{"*/head/*": "adamw", "*/qkv/kernel": 3}`.
         state_dtype: How m and v are stored. Factors and bases stay in float32.
@@ -169,7 +172,7 @@ def soap_muon(
     precondition_frequency: int = 10,
     *,
     eps: ScalarOrSchedule = 1e-8,
-    max_precondition_size: int = 10000,
+    max_precondition_size: int | None = None,
     weight_decay: ScalarOrSchedule | None = 0.01,
     mask: Mask | None = None,
     stacked: Patterns | None = None,
