@@ -20,8 +20,6 @@ from optx.engine.slots import Slots
 from optx.engine.step import Step
 from optx.engine.views import View, as_rows
 
-_BATCH = "optx_batch"
-
 
 class _Arrays(NamedTuple):
     """What a rule reads: in a leaf's shape, as the rule sees it, or stacked along a first axis."""
@@ -86,10 +84,7 @@ def _axes_of_stack(view: View, g: jax.Array) -> tuple[str, ...]:
 
 
 def _run(plan: Plan, shared: Shared, x: _Arrays) -> _Result:
-    axis = None if x.layer is None else _BATCH
-    step = Step(
-        x.g, shared.counts, x.position, shared.rate, x.param, x.weight_decay, None, axis, x.layer
-    )
+    step = Step(x.g, shared.counts, x.position, shared.rate, x.param, x.weight_decay, None, x.layer)
     old = {name: Stored(value, {}) for name, value in (x.mirrors | x.own).items()}
     new = dict(old)
     direction = run_rule(plan, shared, x.g, Slots(new, dict(plan.slots), step, x.g.dtype), step)
@@ -139,8 +134,7 @@ def _run_dealt(
 
     own = jax.tree.map(keeper.deal, *(x.own for x in stacks))
     grids = jax.tree.map(dealer.deal, *(x._replace(g=x.g.astype(travel), own={}) for x in stacks))
-    mapped = jax.vmap(run, in_axes=(None, 0), axis_name=_BATCH)
-    result = dealer.map(mapped, shared, grids._replace(own=own))
+    result = dealer.map(jax.vmap(run, in_axes=(None, 0)), shared, grids._replace(own=own))
 
     directions, mirrors = jax.tree.map(dealer.collect, (result.direction, result.mirrors))
     own = jax.tree.map(lambda grid: [*map(keeper.rested, keeper.collect(grid))], result.own)

@@ -33,8 +33,6 @@ class Step:
     _param: jax.Array | None
     _weight_decay: jax.Array | None
     _rows: jax.Array | None = None
-    _batch_axis: str | None = None
-    """The name of the axis along which the engine maps a rule over matrices or layers."""
     _layer: jax.Array | None = None
     """Which of its leaf's matrices or layers this is."""
 
@@ -58,15 +56,11 @@ class Step:
 
     def when(self, due: jax.Array, refresh: Callable[[T], T], old: T) -> T:
         """`refresh(old)` if `due`, and otherwise `old`, without doing the work."""
-        if self._batch_axis is None:
-            return jax.lax.cond(due, refresh, lambda old: old, old)
 
         def refresh_if_due(old: T) -> T:
             return jax.tree.map(lambda new, old: jnp.where(due, new, old), refresh(old), old)
 
-        # A condition that differs along the batch would run both branches on every step.
-        any_due = jax.lax.psum(due.astype(jnp.int32), self._batch_axis) > 0
-        return jax.lax.cond(any_due, refresh_if_due, lambda old: old, old)
+        return jax.lax.cond(_any_in_batch(due), refresh_if_due, lambda old: old, old)
 
     @property
     def rate(self) -> jax.Array:
@@ -120,6 +114,15 @@ class Step:
         if self._param is None:
             raise MissingParamsError
         return self._param
+
+
+@jax.custom_batching.custom_vmap
+def _any_in_batch(flag: jax.Array) -> jax.Array:
+    """One flag for a whole `vmap`, under which a `cond` would otherwise run both branches."""
+    return flag
+
+
+_any_in_batch.def_vmap(lambda size, batched, flags: (flags.any(0), False))
 
 
 class MissingParamsError(Exception):

@@ -82,6 +82,20 @@ def test_each_device_multiplies_only_its_own_matrices():
     assert "all-gather(" not in text and text.count(" all-to-all(") == 2
 
 
+def test_inside_shard_map_each_device_steps_its_own_layers():
+    tx, layers = OPTIMIZERS["soap"], [{"layers": tree(seed)["layers"]} for seed in range(5)]
+
+    @jax.jit
+    @jax.shard_map(mesh=catalog.mesh(), in_specs=P(None, "data"), out_specs=P("data"))
+    def total_update(stream):
+        params, grads = {"layers": stream[0]}, {"layers": stream[1:]}
+        return catalog.updates_of(tx, grads, params)["layers"].sum(0)
+
+    stream = jnp.stack([x["layers"] for x in layers])
+    expected = catalog.updates_of(tx, {"layers": stream[1:]}, layers[0])["layers"].sum(0)
+    np.testing.assert_allclose(total_update(stream), expected, atol=2e-5)
+
+
 def test_nnx_annotations():
     mesh = catalog.mesh()
     initializer = nnx.with_partitioning(nn.initializers.normal(), ("data", None))

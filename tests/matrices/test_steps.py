@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optx
@@ -133,6 +134,11 @@ def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
     slots = jax.eval_shape(tx.init, params).slots
     assert slots["nu"].dtype == jnp.bfloat16
     assert all(x.dtype == jnp.float32 for k in ("left", "left_basis") for x in slots[k].values())
+
+
+def test_soap_refreshes_under_a_real_condition():
+    params, tx = [jnp.ones((4, 4))] * 2, optax.inject_hyperparams(optx.soap)(0.1)
+    assert lowered_for_tpu(tx, params).count("stablehlo.case") == 2
 
 
 def test_the_products_follow_the_shapes_and_not_the_leaves():
