@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.base import storage, trees
+from optx.base import jax_names, storage, trees
 from optx.base.numerics import is_inexact, wide_dtype
 from optx.base.placement import filled_like, partitioned, replicated
 from optx.base.rows import IndexedSlices
@@ -144,6 +144,8 @@ class Treatment(NamedTuple):
 
     def _beside(self, param: Any, slot: jax.Array) -> jax.Array:
         """A slot of its own shape, on the devices of `param`."""
+        if jax_names.is_traced(param) and jax_names.varying_axes(param):  # In a shard_map.
+            slot += filled_like(param.sum(), 0, slot.dtype)
         has_rows = self.rule.scope == "row" and slot.ndim and slot.shape[:1] == np.shape(param)[:1]
         if not (has_rows and isinstance(param, jax.Array)):
             return replicated(slot, param)

@@ -39,11 +39,11 @@ def orthogonal_step(x):
     return 0.2 * np.sqrt(max(x.shape)) * polar(x)
 
 
-def muon(p, grads, lr, beta, decay, nesterov=True):
+def muon(p, grads, lr, beta, decay):
     m = 0
     for g in grads:
         m = beta * m + (1 - beta) * g
-        p = p - lr * (orthogonal_step(beta * m + (1 - beta) * g if nesterov else m) + decay * p)
+        p = p - lr * (orthogonal_step(beta * m + (1 - beta) * g) + decay * p)
         yield p
 
 

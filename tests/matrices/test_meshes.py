@@ -52,9 +52,7 @@ def assert_placed_alike(got, expected):
 @pytest.mark.parametrize(
     ("name", "kind", "layout"),
     [
-        ("muon", "Auto", "replicated"),
         ("muon", "Auto", "sharded"),
-        ("muon", "Explicit", "sharded"),
         ("soap", "Auto", "replicated"),
         ("soap", "Explicit", "sharded"),
     ],

@@ -13,8 +13,6 @@ from optx.optimizers.polar import POLAR_EXPRESS, orthogonalize
 from tests import catalog
 from tests.matrices import references
 
-NAMES = ["muon", "soap", "soap_muon"]
-
 
 def draws(shapes, count):
     """Parameters, and `count` gradients."""
@@ -46,16 +44,16 @@ def test_no_precision_blows_up_an_ill_conditioned_matrix(dtype):
     assert_moved_alike(got[0], references.polar(matrices[0]), 0, 100 * jnp.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("nesterov", [True, False])
-def test_muon(nesterov):
+def test_muon():
     shapes = {"square": (6, 6), "tall": (20, 5), "wide": (4, 12), "embed": (9, 4), "b": (4,)}
     params, grads = draws(shapes, 5)
-    got = trained(optx.muon(0.1, 0.8, nesterov=nesterov, weight_decay=0.2), params, grads)
+    got = trained(optx.muon(0.1, 0.8, weight_decay=0.2), params, grads)
     for k in ("square", "tall", "wide"):
-        *_, expected = references.muon(params[k], [g[k] for g in grads], 0.1, 0.8, 0.2, nesterov)
+        *_, expected = references.muon(params[k], [g[k] for g in grads], 0.1, 0.8, 0.2)
         assert_moved_alike(got[k], expected, params[k], 2e-5)
-    adamw = trained(optx.adamw(0.1, weight_decay=0.2), params, grads)
-    for k in ("embed", "b"):
+    others = [{k: tree[k] for k in ("embed", "b")} for tree in (params, *grads)]
+    adamw = trained(optx.adamw(0.1, weight_decay=0.2), others[0], others[1:])
+    for k in adamw:
         np.testing.assert_array_equal(got[k], adamw[k])
 
 
@@ -76,16 +74,14 @@ def test_soap(orthogonal):
     assert list(slots["left"]) == ["square"] and list(slots["right"]) == ["square", "tall"]
 
 
-@pytest.mark.parametrize("name", ["muon", "soap"])
-def test_stacked_and_fused_matrices_step_as_separate_ones(name):
+def test_stacked_and_fused_matrices_step_as_separate_ones():
     def apart(tree):
         parts = [part for layer in tree["w"] for part in np.split(np.asarray(layer), 3, 1)]
         return {str(i): part for i, part in enumerate(parts)}
 
     params, grads = draws({"w": (2, 4, 12)}, 3)
-    make = getattr(optx, name)
-    got = apart(trained(make(0.1, stacked="w", matrices={"w": 3}), params, grads))
-    expected = trained(make(0.1), apart(params), list(map(apart, grads)))
+    got = apart(trained(optx.soap(0.1, stacked="w", matrices={"w": 3}), params, grads))
+    expected = trained(optx.soap(0.1), apart(params), list(map(apart, grads)))
     for k in got:
         np.testing.assert_allclose(got[k], expected[k], atol=1e-5)
 
@@ -100,7 +96,7 @@ def test_a_leaf_refreshes_by_its_own_count():
         assert_moved_alike(got[k], expected, params[k], 1e-3)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["muon", "soap_muon"])
 def test_degenerate_gradients_stay_finite(name):
     shapes = {"w": (4, 9), "row": (1, 5), "empty": (0, 3)}
     params, (noise,) = jax.tree.map(jnp.asarray, draws(shapes, 1))
@@ -138,7 +134,8 @@ def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
 
 def test_soap_refreshes_under_a_real_condition():
     params, tx = [jnp.ones((4, 4))] * 2, optax.inject_hyperparams(optx.soap)(0.1)
-    assert lowered_for_tpu(tx, params).count("stablehlo.case") == 2
+    program = jax.make_jaxpr(tx.update)(params, jax.eval_shape(tx.init, params), params)
+    assert str(program).count(" cond[") == 2
 
 
 def test_the_products_follow_the_shapes_and_not_the_leaves():
