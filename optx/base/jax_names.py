@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 
 enable_x64 = jax.enable_x64
 auto_axes = jax.sharding.auto_axes
+get_abstract_mesh = jax.sharding.get_abstract_mesh
 reshard = jax.sharding.reshard
 use_abstract_mesh = jax.sharding.use_abstract_mesh
 

@@ -37,7 +37,9 @@ def partitioned(fun: Callable[..., Any], *args: Any, spec: Any = ()) -> Any:
     Explicit meshes refuse a gather, scatter, dot or reshape whose sharding is ambiguous. For
     several results, `spec` is a tree with a `PartitionSpec` for each.
     """
-    meshes = (jax_names.typed_sharding(x).mesh for x in jax.tree.leaves(args))
+    meshes = [jax_names.typed_sharding(x).mesh for x in jax.tree.leaves(args)]
+    if any(mesh.auto_axes for mesh in meshes):  # `sparse_grad` takes rows out of `auto_axes`.
+        meshes.append(jax_names.get_abstract_mesh())
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
         return fun(*args)
