@@ -1,6 +1,6 @@
 """Read numbers for a logger, and the weights to evaluate, out of any state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -37,23 +37,22 @@ def metrics(state: Any) -> dict[str, jax.Array]:
 
 def _of_chain(state: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for part in traits.stages(state):
+    stages = traits.stages(state)
+    for part in stages:
+        _add(found, _of_part(part).items())
+    for part in stages:
         if factor := traits.traits_of(part).rate_factor:
             for key in [key for key in found if _kind(key) == "learning_rate"]:
                 found[key] = found[key] * jnp.asarray(factor(part), found[key].dtype)
-        _add(found, _of_part(part).items())
     return found
 
 
 def _of_part(part: Any) -> dict[str, Any]:
     declared = traits.traits_of(part)
     inside: dict[str, Any] = {}
-    for wrapped in traits.wrapped(part):
-        if not isinstance(wrapped, Mapping):
-            _add(inside, _of_chain(wrapped).items())
-            continue
-        for group, state in wrapped.items():
-            _add(inside, ((f"{group}/{key}", value) for key, value in _of_chain(state).items()))
+    for group, state in traits.wrapped(part):
+        prefix = "" if group is None else f"{group}/"
+        _add(inside, ((prefix + key, value) for key, value in _of_chain(state).items()))
     found = dict(declared.metrics(part)) if declared.metrics else {}
     _add(found, (declared.revise(part, inside) if declared.revise else inside).items())
     return found

@@ -37,6 +37,7 @@ class Traits:
     has_rate: bool = False
     own_shapes: bool = False
     inner: tuple[str, ...] | None = ()
+    grouped: bool = False
     buffers: tuple[str, ...] | None = ()
     slots: tuple[SlotTraits, ...] = ()
     metrics: Callable[[Any], Mapping[str, Any]] | None = None
@@ -77,11 +78,12 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
     | `rounds` | False | It has to see 16-bit parameters as they are |
     | `has_rate` | False | It takes `rate_scale` |
     | `own_shapes` | False | Its gradients don't have the structure of its parameters |
-    | `inner` | () | The fields that hold a wrapped state, or a mapping of groups to states |
+    | `inner` | () | The fields that hold a wrapped state |
+    | `grouped` | False | Those fields map the names of groups to their states |
     | `buffers` | () | The fields whose arrays grow with the model, and can be sharded |
     | `metrics` | None | `state ↦ {key: scalar}` for `optx.metrics` |
     | `revise` | None | `(state, metrics of the inner states) ↦ metrics` |
-    | `rate_factor` | None | `state ↦` what it multiplies the rate of earlier stages by |
+    | `rate_factor` | None | `state ↦` what it multiplies the rate of its chain by |
     | `stepped` | None | `state ↦` whether the last call was a real step |
     | `evaluate` | None | `(state, params) ↦` the weights for `optx.eval_params` |
     | `restore_leaves` | None | `(new, old, {path: keep}) ↦` the state with some leaves undone |
@@ -136,28 +138,31 @@ def is_part(node: Any) -> bool:
 
 
 def stages(state: Any) -> list[Any]:
-    """The states of the stages of a chain, in order, or just `state`."""
-    if type(state) is tuple and state:
-        return [stage for item in state for stage in stages(item)]
-    return [state]
+    """The states of the stages of a chain, named or not, or just `state`."""
+    if not (type(state) is tuple or isinstance(state, dict | list)):
+        return [state]
+    items = state.values() if isinstance(state, dict) else state
+    return [stage for item in items for stage in stages(item)] or [state]
 
 
-def wrapped(part: Any) -> list[Any]:
-    """What `part` wraps: each item is a state, or a mapping of groups to states."""
-    fields = traits_of(part).inner
-    if fields is not None:
-        return [getattr(part, field) for field in fields]
-    contents = list(part) if is_part(part) else part
-    return [node for node in jax.tree.leaves(contents, is_part) if is_part(node)]
+def wrapped(part: Any) -> list[tuple[str | None, Any]]:
+    """The states that `part` wraps, each with the name of its group if it has groups."""
+    declared = traits_of(part)
+    if declared.inner is None:
+        contents = list(part) if is_part(part) else part
+        return [(None, node) for node in jax.tree.leaves(contents, is_part) if is_part(node)]
+    fields = [getattr(part, field) for field in declared.inner]
+    if declared.grouped:
+        return [group for groups in fields for group in groups.items()]
+    return [(None, state) for state in fields]
 
 
 def parts(state: Any) -> Iterator[Any]:
     """Every transformation's state in `state`, from the outside in."""
     for part in stages(state):
         yield part
-        for inside in wrapped(part):
-            for inner in inside.values() if isinstance(inside, Mapping) else [inside]:
-                yield from parts(inner)
+        for _, inner in wrapped(part):
+            yield from parts(inner)
 
 
 def any_part(state: Any, *traits: str) -> bool:
@@ -171,11 +176,12 @@ def stepped(state: Any) -> jax.Array | None:
     for part in stages(state):
         if own := traits_of(part).stepped:
             flags.append(own(part))
-        for inside in wrapped(part):
-            groups = inside.values() if isinstance(inside, Mapping) else [inside]
-            each = [stepped(group) for group in groups]
-            if each and all(flag is not None for flag in each):
-                flags.append(jnp.any(jnp.array(each)))
+        inside = [stepped(inner) for _, inner in wrapped(part)]
+        known = [flag for flag in inside if flag is not None]
+        if not traits_of(part).grouped:
+            flags += known
+        elif known and len(known) == len(inside):  # A step of any group is a step.
+            flags.append(jnp.any(jnp.array(known)))
     return jnp.all(jnp.array(flags)) if flags else None
 
 
@@ -185,9 +191,8 @@ def evaluated(state: Any, params: Any) -> Any:
         if evaluate := traits_of(part).evaluate:
             params = evaluate(part, params)
             continue
-        for inside in wrapped(part):
-            for inner in inside.values() if isinstance(inside, Mapping) else [inside]:
-                params = evaluated(inner, params)
+        for _, inner in wrapped(part):
+            params = evaluated(inner, params)
     return params
 
 
@@ -198,7 +203,7 @@ def _injected_rate(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
 
 # The states of Optax's about which more is known than FOREIGN says.
 _STOCK: dict[type, dict[str, Any]] = {
-    optax.PartitionState: {"inner": ("inner_states",)},
+    optax.PartitionState: {"inner": ("inner_states",), "grouped": True},
     optax.InjectHyperparamsState: {"revise": _injected_rate},
     optax.InjectStatefulHyperparamsState: {"revise": _injected_rate},
     optax.MultiStepsState: {"stepped": lambda state: state.mini_step == 0},

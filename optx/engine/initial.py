@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from optx.base import trees
 from optx.base.numerics import is_inexact, real_dtype, wide_dtype
@@ -35,7 +34,7 @@ def initial_state(settings: Settings, params: Any) -> RuleState:
     slots: dict[str, Any] = {
         k: {} if slot.shape else blank for k, slot in settings.rule.all_slots.items()
     }
-    state = _state_type(settings, leaves, positions)(count, leaf_counts, rate, slots, {})
+    state = _state_type(settings)(count, leaf_counts, rate, slots, {})
     if trees.is_placeholder(params):
         return _outline(settings, state)
     table = SlotTable(state)
@@ -55,14 +54,13 @@ def _outline(settings: Settings, state: RuleState) -> RuleState:
     return state._replace(slots=slots, scales=state.count if settings.state_dtype else {})  # type: ignore[arg-type]
 
 
-def _state_type(settings: Settings, leaves: list[Any], positions: list[int]) -> type[RuleState]:
+def _state_type(settings: Settings) -> type[RuleState]:
     slots = settings.rule.all_slots
     scope = settings.rule.scope if settings.rule.declares_scope else None
     by_tensor = settings.mask is not None or settings.cautious or settings.state_dtype == jnp.int8
-    own_shapes = (
-        slot.shape(*np.shape(leaves[i])) for slot in slots.values() if slot.shape for i in positions
-    )
-    if settings.rule.scope == "element" and (by_tensor or any(own_shapes)):
+    if scope == "element" and any(slot.shape for slot in slots.values()):
+        scope = None  # Scalars may be shared by a whole buffer, but other shapes may not.
+    if settings.rule.scope == "element" and by_tensor:
         scope = "tensor"
     return redeclared(
         RuleState,

@@ -18,7 +18,9 @@ from optx.wrappers import inner
 DEFAULT = "default"
 
 
-@declare(scope="tensor", inner=("inner",), metrics=lambda state: {"step": state.count})
+@declare(
+    scope="tensor", inner=("inner",), grouped=True, metrics=lambda state: {"step": state.count}
+)
 class GroupsState(NamedTuple):
     """Steps taken, and each unfrozen group's state under its pattern."""
 

@@ -46,8 +46,8 @@ def pack(
 ) -> Transformation[PackState]:
     """Run `tx` on small leaves joined into flat buffers: the same result, compiled and run sooner.
 
-    `init` refuses a `tx` whose result depends on leaf boundaries, as with masks,
-    groups and per-tensor norms. Put those outside: `groups({"*/bias": pack(a)}, default=pack(b))`.
+    `init` refuses a `tx` whose result depends on leaf boundaries, as with masks, groups and
+    per-tensor norms. Put those outside: `groups({"*/bias": pack(a)}, default=pack(b))`.
     Leaves in a buffer share a step count, so `update` refuses a None or lazy sparse gradient there.
 
     Args:

@@ -177,3 +177,9 @@ def test_rounding_beside_a_stock_piece_still_sees_16_bit_weights():
     tx = optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.kahan(optx.sgd(2.0**-10))))
     weight = jnp.ones(1, jnp.bfloat16)
     assert train(tx, weight, [weight] * 64)[0] == 1 - 2.0**-4
+
+
+def test_a_named_chain_is_a_chain_and_not_groups():
+    stages = ("clip", optx.clip_by_global_norm(1.0)), ("rule", adamw())
+    _, state = train(optx.skip_nonfinite(optax.named_chain(*stages)), PARAMS, [MISSING])
+    assert {"grad_norm", "learning_rate", "step"} < set(optx.metrics(state))
