@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optx
+from optx.base import jax_names
 from optx.optimizers.polar import POLAR_EXPRESS, orthogonalize
 from tests import catalog
 from tests.matrices import references
@@ -132,10 +133,18 @@ def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
     assert all(x.dtype == jnp.float32 for k in ("left", "left_basis") for x in slots[k].values())
 
 
+def always_run(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        for inner in jax_names.jaxprs_in_params(eqn.params) if eqn.primitive.name != "cond" else ():
+            yield from always_run(inner)
+
+
 def test_soap_refreshes_under_a_real_condition():
     params, tx = [jnp.ones((4, 4))] * 2, optax.inject_hyperparams(optx.soap)(0.1)
     program = jax.make_jaxpr(tx.update)(params, jax.eval_shape(tx.init, params), params)
-    assert str(program).count(" cond[") == 2
+    assert {"eigh", "qr"} <= set(re.findall(r"(\w+)\[", str(program)))
+    assert not {"eigh", "qr"} & set(always_run(program.jaxpr))
 
 
 def test_the_products_follow_the_shapes_and_not_the_leaves():
