@@ -24,7 +24,10 @@ def main():
 
     snapshots = {name: [p.detach().clone()] for name, p in model.named_parameters()}
     log = {"loss": [], "rate": [], "beta1": []}
-    for _ in range(EPOCHS):
+    for epoch in range(EPOCHS):
+        if epoch == EPOCHS // 2:
+            state = optimizer.state_dict()["state"]
+            halfway = {f"state/{i}/{k}": x.clone() for i in state for k, x in state[i].items()}
         for batch in torch.arange(BATCHES * BATCH).reshape(BATCHES, BATCH):
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(x[batch]), y[batch])
@@ -40,7 +43,7 @@ def main():
 
     weights = {name: torch.stack(values).numpy() for name, values in snapshots.items()}
     path = Path(__file__).with_name("recipe.npz")
-    np.savez_compressed(path, version=str(torch.__version__), **weights, **log)
+    np.savez_compressed(path, version=str(torch.__version__), **weights, **log, **halfway)
 
 
 if __name__ == "__main__":

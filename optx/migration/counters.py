@@ -30,7 +30,8 @@ def carry(
         counts = _leaf_counts(new, into[new], taken)
         for cell in new.steps:
             cell.set(max([taken, *counts.values()]) if step is None else step)
-        for path in (path for path in counts if step is not None and counts[path] > step):
+        for path in [path for path in counts if step is not None and counts[path] > step]:
+            counts[path] = taken
             report.add(f"lowered counts to the step, {step}, and bias corrections with them", path)
         _write_counts(new, counts)
         if new.kind == "window":
@@ -87,7 +88,7 @@ def _leaf_counts(new: Part, links: list[Link], step: int) -> dict[str, int]:
     found: dict[str, list[int]] = {link.path: [] for link in links if new.counts}
     for link in links:
         if link.path in found and (count := link.old.counts.get(link.path)):
-            found[link.path].append(int(host(count.array).ravel()[count.index or 0]))
+            found[link.path].append(int(host(count.array).ravel()[count.entry or 0]))
     return {path: max(counts, default=step) for path, counts in found.items()}
 
 

@@ -54,8 +54,8 @@ class Matcher:
         self._wanted = _holders(self.news)
         for old in self.olds:
             for path in old.leaves.keys() & self._wanted.keys():
-                wanted = {name: parts[0] for name, parts in self._wanted[path].items()}
-                conversions.offer(old, path, wanted, self.params.get(path), self.decay)
+                takers = {name: parts[0] for name, parts in self._wanted[path].items()}
+                conversions.offer(old, path, takers, self.params.get(path), self.decay)
         self._held = _holders(self.olds)
         self._closed = {x for x in self.olds if x.kind == "window" and not host(x.others["calls"])}
         self._guessed: dict[Part, str | None] = {}
@@ -105,13 +105,14 @@ class Matcher:
         """The `links` of one leaf into one part, or none if they don't make a sound state."""
         path, _, old, new = links[0]
         slots = new.leaves[path]
-        if slots.keys() - {link.name for link in links} - _OPTIONAL:
+        optional = _OPTIONAL if old.counts else _OPTIONAL - {"mu"}  # Its correction needs a count.
+        if slots.keys() - {link.name for link in links} - optional:
             return []
         shapes = {x.name: (x.old.leaves[path][x.name].shape, slots[x.name].shape) for x in links}
         if old in self._closed:  # Its sums are spent, and move only to keep a state as it was.
             return links if old.native and new.native and len(set(shapes[SUMS])) == 1 else []
         growth = {name: _growth(*both) for name, both in shapes.items()}
-        mirrors = [name for name in shapes if shapes[name][1] == np.shape(self.params.get(path))]
+        mirrors = [name for name in shapes if shapes[name][1] == np.shape(self.params.get(path, 0))]
         for name in (name for name in mirrors if growth[name] is None):
             raise ValueError(
                 f"The slot {name!r} at {trees.show(path)} had the shape {shapes[name][0]} and now "

@@ -21,7 +21,7 @@ UNKNOWN = "unknown"
 """The meaning of a slot that was restored as plain data, which doesn't record one."""
 RATE_INSIDE = trace_slot(rate_inside=True).meaning
 INFINITY_NORM = rules.adamax().slots["nu"].meaning
-ROTATED = "rotated"
+ROTATED = rules.soap().slots["nu"].meaning
 LARGEST_AXES = rules.adafactor().slots["v_row"].meaning
 SUMS = "window"
 """The slot in which an accumulation window keeps its gradients."""
@@ -73,7 +73,7 @@ class Count(NamedTuple):
     """A leaf's own count: a counter, or one entry of a vector of them."""
 
     array: Any
-    index: int | None = None
+    entry: int | None = None
 
 
 @dataclasses.dataclass(eq=False)

@@ -174,7 +174,7 @@ def _in_order(node: Any, paths: set[str], at: Context) -> tuple[list[str], bool]
 
 
 def _by_position(scales: dict[str, Any], place: int, is_sure: bool, path: str, codes: Any) -> Any:
-    blocks = scales.get(str(place))
+    blocks: Any = scales.get(str(place))
     fits = np.ndim(blocks) == codes.ndim and not np.any(np.mod(codes.shape, np.shape(blocks)))
     if not (is_sure and fits):
         raise ValueError(
@@ -263,7 +263,7 @@ def _is_bare_pack(node: Any, inner: Any) -> bool:
 
 
 def _pack(inside: dict[str, Any], at: Context) -> Iterator[Part]:
-    keys, manifest = list(fields(inside.get("layout"))), inside.get("manifest")
+    keys, manifest = list(fields(inside.get("layout"))), inside.get("manifest", ())
     described = not nested.is_empty(manifest)
     if described and not keys and np.size(manifest) > 1:  # NNX saves only arrays.
         keys = bytes(host(manifest)).decode().splitlines()

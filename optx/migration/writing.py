@@ -87,6 +87,7 @@ def write(moves: list[Move]) -> None:
             job = Partial(_Filler(places), contents(cells), [x.old.lazy() for x in own])
             stored = computed(job, cells.values.array, placed_like=contents(cells))
         jax.tree.map(Cell.set, cells, stored)
+        jax.block_until_ready(contents(cells))  # Or the inputs of many leaves would queue up.
 
 
 def _layout(stored: Stored) -> Any:
@@ -107,7 +108,8 @@ class _Filler:
         x = decoded(fresh)
         for (offset, shape, is_divisor), old in zip(self.places, olds, strict=True):
             span = ... if offset is None else slice(offset, offset + math.prod(shape))
-            slot = _grown(old().astype(x.dtype), x[span].reshape(shape), is_divisor)
+            values = old() if jnp.iscomplexobj(x) else old().real
+            slot = _grown(values.astype(x.dtype), x[span].reshape(shape), is_divisor)
             x = slot if offset is None else x.at[span].set(slot.ravel())
         return storage.format_of(fresh).encode(x, fresh, storage.to_nearest)
 
@@ -131,7 +133,7 @@ def computed(job: Partial, like: Any, placed_like: Any = None) -> Any:
         return _run(jax.device_put(job, next(iter(like.devices()))))
     # Automatic axes, since an explicit one refuses to slice or join along itself.
     given = like.sharding.mesh
-    mesh = Mesh(given.devices, given.axis_names, (AxisType.Auto,) * len(given.axis_names))  # type: ignore[attr-defined]
+    mesh = Mesh(given.devices, given.axis_names, (AxisType.Auto,) * len(given.axis_names))
 
     def split(x: Any) -> jax.Array:
         spec = like.sharding.spec if np.ndim(x) == like.ndim else ()

@@ -81,7 +81,7 @@ def test_adam_is_not_taken_for_adamax_when_its_gradients_are_large():
 
 
 def test_other_parts_carry_over_whole_or_are_reported():
-    old = optax.chain(optax.add_noise(0.1, 0.5, 0), optax.scale_by_adan())
+    old = optax.chain(optax.zero_nans(), optax.scale_by_adan())
     state = run(old, PARAMS)
     new = optx.skip_nonfinite(old)
     assert_goes_on(old, state, new, optx.migrate(state, new, PARAMS, strict=True), PARAMS)

@@ -27,13 +27,13 @@ def scrambled(state):
     """Every array different from the fresh one and from the others, without running a step."""
     rng = np.random.default_rng(0)
 
-    def fill(path, x):
-        if "manifest" in jax.tree_util.keystr(path):
+    def fill(x):
+        if x.dtype == np.uint8 and x.ndim == 1:  # The manifest of pack.
             return x
         values = rng.uniform(1, 9, x.shape) if x.dtype != np.int32 else np.ones(x.shape)
         return jnp.asarray(values.astype(x.dtype))
 
-    return jax.tree.map_with_path(fill, state)
+    return jax.tree.map(fill, state)
 
 
 # At every=1 a window is never open, as it is in a scrambled state.
@@ -105,7 +105,8 @@ def test_renamed_leaves_keep_their_slots_and_counts():
 def test_new_rows_take_no_outsized_step():
     before, after = tree(table=(8, 4), head=(4, 8)), tree(table=(12, 4), head=(4, 12))
     tx = optx.adam(1.0)
-    state = run(tx, before, 2000)
+    grads = gradient(jax.tree.map(lambda p: np.empty((2000, *p.shape), p.dtype), before), 1)
+    state, _ = jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(before), grads)
     with pytest.warns(optx.MigrationWarning, match="grew from 8 to 12.*'head', 'table'"):
         migrated = optx.migrate(state, tx, after)
     for name in ("mu", "nu"):
@@ -158,6 +159,13 @@ def test_between_adam_and_the_matrix_optimizers():
         optx.migrate(rotated, ADAM, PARAMS)
     with pytest.warns(optx.MigrationWarning):
         assert optx.migrate(rotated, ADAM, PARAMS, afresh="kernel").leaf_counts.tolist() == [3, 0]
+
+
+def test_says_when_a_count_cannot_be_kept():
+    with pytest.warns(optx.MigrationWarning, match="lowered counts"):
+        assert optx.migrate(run(ADAM, PARAMS), ADAM, PARAMS, step=1).leaf_counts.tolist() == [1, 1]
+    with pytest.warns(optx.MigrationWarning, match="started mu, nu afresh"):
+        optx.migrate(optax.rmsprop(0.1).init(PARAMS), ADAM, PARAMS)
 
 
 def test_two_parts_with_one_slot_pair_in_order_or_are_refused():

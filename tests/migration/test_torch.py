@@ -71,9 +71,11 @@ def linear(weights):
 PARAMS = dict.fromkeys("abc", jnp.zeros((3, 2)))
 
 
-@pytest.mark.parametrize(
-    "convert", [linear, lambda slot: linear({**dict.fromkeys("abc", np.zeros((2, 3))), **slot})]
-)
+def filling(slot):
+    return linear({**dict.fromkeys("abc", np.zeros((2, 3))), **slot})
+
+
+@pytest.mark.parametrize("convert", [linear, filling])
 def test_weights_with_no_state_start_afresh(convert):
     with pytest.warns(optx.MigrationWarning, match="started mu, nu afresh: 'a', 'b'"):
         state = torch.import_state(torch.Adam(), PARAMS, adam_state(5, 0), ["c", "a"], convert)
@@ -84,7 +86,7 @@ def test_takes_several_optimizers_at_once():
     momentum = {0: {"momentum_buffer": np.ones((2, 3), np.float32)}}
     muon = {"state": momentum, "param_groups": [{"params": [0], "ns_steps": 5}]}
     tx = optx.groups({"b": torch.Muon()}, torch.AdamW())
-    state = torch.import_state(tx, PARAMS, [muon, adam_state(4, 3)], [*"bca"], linear, strict=True)
+    state = torch.import_state(tx, PARAMS, [muon, adam_state(4, 3)], [*"bca"], filling, strict=True)
     assert state.inner["b"].count == 4
     assert state.inner["b"].slots["mu"]["b"].all()
     assert state.inner["default"].leaf_counts.tolist() == [3, 4]

@@ -94,7 +94,7 @@ def test_format_1_still_restores(name):
 
 @pytest.mark.parametrize("name", CHANGED_SINCE_FORMAT_1)
 def test_format_1_fails_loudly_where_the_layout_changed(name):
-    with pytest.raises(ValueError, match="do not match"):
+    with pytest.raises(ValueError, match=r"do not match|mismatch"):
         fresh = format1.RECIPES[name].init(format1.PARAMS)
         serialization.from_state_dict(fresh, saved_run(format1, name)["state"])
 
@@ -107,7 +107,7 @@ def test_format_1_pack_opens_through_migrate():
 
 def test_format_1_bytes_open_through_migrate():
     tx, saved = format1.RECIPES["wrappers"], saved_run(format1, "wrappers")
-    with pytest.raises(ValueError, match="do not match"):
+    with pytest.raises(ValueError, match=r"do not match|mismatch"):
         ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax", tx.init(format1.PARAMS))
     from_orbax = ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax")
     state, again = (

@@ -1,6 +1,6 @@
 """Take over a run from a PyTorch optimizer's `state_dict()`, without importing torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -90,6 +90,10 @@ class _Saved(NamedTuple):
     mu_product: float
     slots: dict[tuple[str, str | None], Any]
 
+    @property
+    def kind(self) -> Hashable:
+        return self.step, self.mu_product, frozenset(self.slots)
+
 
 def _groups(state_dict: Any) -> list[tuple[Mapping[str, Any], dict[str, Any]]]:
     """Each parameter group, with the state in which its parameters are."""
@@ -143,17 +147,18 @@ def _part(
     saved: dict[str, _Saved], convert: Convert, news: list[Part], step: int | None, report: Report
 ) -> Part:
     part = Part("rule", steps=[np.array(max((x.step for x in saved.values()), default=0))])
+    owners = _owners(saved, convert, report)
     for name, meaning in dict.fromkeys(slot for own in saved.values() for slot in own.slots):
         given = {k: x.slots[name, meaning] for k, x in saved.items() if (name, meaning) in x.slots}
         for path, x in _converted(convert, given).items():
+            if path not in owners or (name, meaning) not in owners[path].slots:
+                continue  # Zeros that `convert` filled in.
             if x.itemsize < min(4, *(x.itemsize for x in given.values())):
                 report.add(f"convert rounded the slots to {x.dtype}", path)
             part.leaves.setdefault(path, {})[name] = _held(x, meaning)
-    owners = _owners(saved, convert, report)
-    part.leaves = {path: slots for path, slots in part.leaves.items() if path in owners}
     for path, slots in part.leaves.items():
         wanted = {name for new in news for name in new.leaves.get(path, ())}
-        count, mu_product = owners[path]
+        count, mu_product, _ = owners[path]
         part.counts[path] = Count(np.array(count or step or 1))  # A slot shows at least one step.
         if "mu_product" in wanted and "mu" in slots:
             slots["mu_product"] = _held(np.full(slots["mu"].shape, mu_product, np.float32))
@@ -165,19 +170,20 @@ def _part(
     return part
 
 
-def _held(x: np.ndarray, meaning: str | None = None) -> Held:
+def _held(x: Any, meaning: str | None = None) -> Held:
     return Held(Stored(x, {}), x.shape, meaning)
 
 
-def _owners(saved: dict[str, _Saved], convert: Convert, report: Report) -> dict[str, Any]:
-    """Each leaf's step and `mu_product`, found by converting arrays filled with a label."""
-    kinds = sorted({own[:2] for own in saved.values()})
-    labels = {}
+def _owners(saved: dict[str, _Saved], convert: Convert, report: Report) -> dict[str, _Saved]:
+    """For each leaf, a state like its parameter's. Converting arrays of labels tells which."""
+    examples = {own.kind: own for own in sorted(saved.values(), key=lambda own: own.step)}
+    kinds, labels = list(examples), {}
     for name, own in saved.items():
-        like, label = next(iter(own.slots.values())), kinds.index(own[:2]) + 1
-        is_tensor = hasattr(like, "new_full")
-        full = like.float().new_full if is_tensor else lambda *args: np.full(*args, np.float32)
-        labels[name] = full(like.shape, label)
+        like, label = next(iter(own.slots.values())), kinds.index(own.kind) + 1
+        if hasattr(like, "new_full"):
+            labels[name] = like.float().new_full(like.shape, label)
+        else:
+            labels[name] = np.full(like.shape, label, np.float32)
     owners = {}
     for path, x in _converted(convert, labels).items() if labels else ():
         found = np.unique(x.astype(np.float32))
@@ -189,7 +195,7 @@ def _owners(saved: dict[str, _Saved], convert: Convert, report: Report) -> dict[
         if np.count_nonzero(found) > 1:
             report.add("took the largest of several parameters' counts", path)
         if found[-1]:
-            owners[path] = kinds[int(found[-1]) - 1]
+            owners[path] = examples[kinds[int(found[-1]) - 1]]
     return owners
 
 
