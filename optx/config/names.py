@@ -134,7 +134,7 @@ def _paddleocr(functions: Iterable[Callable[..., Any]]) -> list[Target]:
 def _presets() -> Iterator[Target]:
     for name in compat.__all__:
         module = getattr(compat, name)
-        yield from _members(name, module, (x for x in module.__all__ if x != "import_state"))
+        yield from _members(name, module, module.__all__)
 
 
 def _returns(target: Target) -> Any:
