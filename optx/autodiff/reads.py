@@ -1,7 +1,6 @@
 """Which rows of a table a `gather`, `dynamic_slice` or `slice` reads."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -67,7 +66,7 @@ def _signed(starts: Any, length: int) -> jax.Array:
     return signed
 
 
-READERS: dict[str, Callable[..., Read | None]] = {
+READERS: dict[str, Any] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

@@ -49,7 +49,7 @@ class Watch:
         self._variables = variables_in(arguments)
         self._values = [jax.tree.leaves(variable) for variable in self._variables]
         nodes = (x for argument in arguments for x in _nodes(argument, "Pytree"))
-        self._modules = [x for x in nodes if _is_nnx(type(x), "Pytree")]
+        self._modules = [x for x in nodes if _is_nnx(x, "Pytree")]
         self._attributes = _nodes(self._modules, "Variable")
 
     def changed(self) -> dict[int, Any]:
@@ -74,15 +74,20 @@ def _are_same(old: list[Any], new: list[Any]) -> bool:
 def _nodes(tree: Any, name: str) -> list[Any]:
     """The leaves of `tree`, with each instance of NNX's class `name` left whole."""
     try:
-        return jax.tree.leaves(tree, lambda node: _is_nnx(type(node), name))
+        return jax.tree.leaves(tree, lambda node: _is_nnx(node, name))
     except ValueError:  # An argument needn't be a pytree: a dict's keys may have no order.
         return []
 
 
 def _is_variable(node: Any) -> bool:
-    return _is_nnx(type(node), "Variable")
+    return _is_nnx(node, "Variable")
+
+
+def _is_nnx(node: Any, name: str) -> bool:
+    kind: type = type(node)
+    return _descends(kind, name)
 
 
 @functools.cache
-def _is_nnx(kind: Any, name: str) -> bool:
+def _descends(kind: Any, name: str) -> bool:
     return any(c.__name__ == name and c.__module__.startswith("flax.nnx") for c in kind.__mro__)

@@ -87,7 +87,7 @@ class IndexedSlices:
         depth = len(dense_shape) - values.ndim + 1
         if depth == 1:
             return cls(values, rows, dense_shape)
-        indices = []
+        indices: list[jax.Array] = []
         for size in reversed(dense_shape[1:depth]):
             rows, index = jnp.divmod(rows, size)
             indices.insert(0, index)
@@ -131,7 +131,8 @@ class IndexedSlices:
 
     def flat_indices(self) -> jax.Array:
         """Each row's number, counted through all stacked tables, with padding at the row count."""
-        rows, inside = 0, True
+        rows: Any = 0
+        inside: Any = True
         for index, size in zip(_by_axis(self.indices), self.dense_shape, strict=False):
             index = jnp.where(index < 0, index + size, index)
             rows, inside = rows * size + index, inside & (index >= 0) & (index < size)
@@ -147,7 +148,8 @@ class IndexedSlices:
             rows = (rows[:, None] * parts + jnp.arange(parts, dtype=rows.dtype)[None]).ravel()
             return values.reshape(rows.size, *self.dense_shape[depth:]), rows
 
-        return self.from_flat(*partitioned(cut, self.values, self.flat_indices()), self.dense_shape)
+        values, rows = partitioned(cut, self.values, self.flat_indices())
+        return self.from_flat(values, rows, self.dense_shape)
 
     def __neg__(self) -> IndexedSlices:
         return self.with_values(-self.values)

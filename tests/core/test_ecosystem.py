@@ -1,6 +1,7 @@
 """The tools with which people derive a state's shapes and shardings."""
 
 import chex
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -63,6 +64,8 @@ def test_an_abstract_nnx_optimizer_on_a_mesh(name, kind):
     with jax.set_mesh(mesh(kind)):
         abstract, stepped = (nnx.state(nnx.eval_shape(f)) for f in (made, two_steps))
     chex.assert_trees_all_equal_shapes_and_dtypes(abstract, stepped)
+    if flax.__version__ == "0.12.0":
+        pytest.skip("This Flax gives abstract arrays no sharding, with Optax too.")
     specs = {x.sharding.spec for x in jax.tree.leaves(abstract) if x.shape == (128, 256)}
     assert specs == {P("data", None)}
 

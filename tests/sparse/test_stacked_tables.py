@@ -53,6 +53,7 @@ def stacked_and_flat_gradients():
 
 LAZY = {
     "adamw": optx.adamw(0.1, weight_decay=0.1, lazy=True, state_dtype="bfloat16"),
+    "8-bit": optx.adam(0.1, lazy=True, state_dtype="int8"),
     "pieces": optx.chain(
         optx.add_decayed_weights(0.1, lazy=True), optx.clip_by_norm(1.0), optx.sgd(1, lazy=True)
     ),
