@@ -74,14 +74,19 @@ def _onto_vocabulary(shaped: list[Linear], layers: Sequence[Linear]) -> Heads:
     last = max(shaped, key=lambda x: _order(x.leaf))
     beside = [x for x in layers if x != last and parent(x.leaf.layer) == parent(last.leaf.layer)]
     takers = [x for x in beside if x.inputs == last.outputs]
-    if takers and last.inputs == last.outputs:
-        return Heads(doubtful=_paths(shaped))
-    if len(shaped) <= len(takers):  # Each one feeds a layer, so the head is tied to the embedding.
+    series = [
+        x for x in beside if _without_numbers(x.leaf.path) == _without_numbers(last.leaf.path)
+    ]
+    comes_last = series and all(_order(x.leaf) < _order(last.leaf) for x in series)
+    if last.inputs == last.outputs:  # It fits the inputs of most layers, which proves nothing.
+        certain = not takers or comes_last or last.leaf.label == {"out"}
+        if series and not certain:
+            return Heads()
+    elif len(shaped) <= len(takers):  # Each one feeds a layer, so the head is tied to the table.
         return Heads()
-    numbered = len({_outline(x) for x in shaped}) == 1
-    if len(shaped) == 1 or (numbered and all(_order(x.leaf) < _order(last.leaf) for x in takers)):
-        return Heads(certain=_paths([last]))
-    return Heads(doubtful=_paths(shaped))
+    else:
+        certain = len(shaped) == 1 or comes_last
+    return Heads(certain=_paths([last])) if certain else Heads(doubtful=_paths(shaped))
 
 
 def _could_be_head(leaf: Leaf) -> bool:
@@ -92,8 +97,8 @@ def _could_be_head(leaf: Leaf) -> bool:
 def _takes(later: Linear, earlier: Linear) -> bool:
     """Whether the outputs of `earlier` fit the inputs of `later`."""
     parts, rest = divmod(earlier.outputs, later.inputs)
-    if later.convolution and earlier.outputs > earlier.inputs and later.inputs > _COLORS:
-        return rest == 0  # A decoder reshapes them into an image.
+    if later.convolution:  # A decoder reshapes a wide layer's outputs into an image.
+        return rest == 0 and earlier.outputs > earlier.inputs and later.inputs > _COLORS
     fused = parts in (2, 3) and later.outputs == earlier.inputs  # As in QKV, or a gated unit.
     return rest == 0 and (parts == 1 or fused)
 
@@ -108,10 +113,10 @@ def _is_fed(layer: Linear, layers: Sequence[Linear], tables: Sequence[tuple[int,
 
 def _after_the_first(layers: Sequence[Linear]) -> Sequence[Linear]:
     """Leave out the layer that takes the data, whose size an output may well have too."""
-    if any(x.convolution for x in layers):
-        return [x for x in layers if x.inputs > _COLORS or not x.convolution]
     in_one_module = len({parent(x.leaf.layer) for x in layers}) == 1
-    if len(layers) > 2 and in_one_module and all(re.search(r"\d", x.leaf.layer) for x in layers):
+    dense = not any(x.convolution for x in layers)
+    numbered = all(re.search(r"\d", x.leaf.layer) for x in layers)
+    if len(layers) > 2 and dense and numbered and in_one_module:
         return sorted(layers, key=lambda x: _order(x.leaf))[1:]
     return layers
 

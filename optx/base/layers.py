@@ -13,6 +13,7 @@ _FUSED = {"qkv", "kv", "wqkv"}
 _OUT_OF_HEADS = {"out", "output", "o", "wo"}
 _TABLE = {"embedding", "embeddings", "embed", "embedder", "emb", "wte", "wpe", "table", "tables"}
 _TOKENS = {"pos", "position", "positions", "positional", "posemb", "cls", "token", "tokens", "tok"}
+_PROJECTION = {"proj", "projection", "mix", "mixer", "mixing", "mlp"}
 _NORM = {"norm", "layernorm", "rmsnorm", "ln", "bn"}
 _GAIN = {"scale", "gain", "gamma", "beta"}
 
@@ -83,11 +84,12 @@ def elementwise_kind(leaf: Leaf) -> str | None:
         return "a bias"
     if leaf.name == "kernel" or words(leaf.owner) & {"linear", "conv"}:
         # A norm may wrap a layer, and a projection of patches is an embedding.
-        return "an embedding" if leaf.label & _TABLE else None
+        return "an embedding" if leaf.label & _TABLE and not leaf.label & _PROJECTION else None
     nearby = words(leaf.owner) | leaf.label
     if nearby & _NORM or words(leaf.name) & _GAIN:
         return "a norm's gain"
-    if nearby & (_TABLE | _TOKENS) or _last(parent(leaf.path)) in _TABLE:
+    is_table = nearby & (_TABLE | _TOKENS) or _last(parent(leaf.path)) in _TABLE
+    if is_table and not leaf.label & _PROJECTION:
         return "an embedding"
     if shape is not None and len(shape) > 2 and sum(size != 1 for size in shape) < 2:
         return "a vector"

@@ -69,7 +69,7 @@ def block_matrices(prefix, count=1):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("vocabulary", [50, 64, 32])  # 64 is also the hidden width.
+@pytest.mark.parametrize("vocabulary", [50, 64, 32, 16])  # 16 and 64 are also hidden widths.
 def test_linen_transformers_with_default_names(vocabulary, tied):
     one = language_model(lambda x: Block()(x)[0], vocabulary, tied)
     two = language_model(lambda x: Block()(Block()(x)[0])[0], vocabulary, tied)
@@ -93,7 +93,7 @@ def test_scanned_layers_must_be_declared(bias):
 def test_linen_convolutions_and_perceptrons():
     def network(x):
         x = nn.Conv(8, (3, 3), name="second")(nn.Conv(4, (5, 3))(x)).reshape(1, -1)
-        return nn.Dense(1)(nn.Dense(12)(x))
+        return nn.Dense(4)(nn.Dense(12)(x))
 
     assert found(linen(network, 1, 2, 2, 1)) == {
         "Conv_0/kernel": (1, 15, 4),
