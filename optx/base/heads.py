@@ -77,7 +77,7 @@ def _onto_vocabulary(shaped: list[Linear], layers: Sequence[Linear]) -> Heads:
     series = [
         x for x in beside if _without_numbers(x.leaf.path) == _without_numbers(last.leaf.path)
     ]
-    comes_last = series and all(_order(x.leaf) < _order(last.leaf) for x in series)
+    comes_last = bool(series) and all(_order(x.leaf) < _order(last.leaf) for x in series)
     if last.inputs == last.outputs:  # It fits the inputs of most layers, which proves nothing.
         certain = not takers or comes_last or last.leaf.label == {"out"}
         if series and not certain:

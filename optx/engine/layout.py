@@ -1,5 +1,6 @@
 """Which slots a leaf has and how they are held: make them, and check those that come back."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -153,7 +154,8 @@ class Treatment(NamedTuple):
         return jax.lax.expand_dims(rows, range(1, slot.ndim)) + slot
 
 
-class _Zeros(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Zeros:
     """Like `_ForEach`, a function that compares by value, so that equal leaves compile once."""
 
     shape: tuple[int, ...]
@@ -163,7 +165,8 @@ class _Zeros(NamedTuple):
         return jnp.zeros(self.shape, self.dtype)
 
 
-class _ForEach(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _ForEach:
     initial: Any
     view: Any
 

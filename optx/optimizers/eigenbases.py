@@ -3,7 +3,8 @@
 A side with no basis has None for it, and is left as it is.
 """
 
-from typing import NamedTuple, TypeAlias
+import dataclasses
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,8 @@ Sides: TypeAlias = tuple[Array | None, Array | None]
 """A square matrix for the rows, and one for the columns."""
 
 
-class _Side(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Side:
     """The rows (axis 0) or columns (1), which have a basis unless there are over `longest`."""
 
     axis: int
@@ -27,7 +29,8 @@ class _Side(NamedTuple):
         return (size, size) if 1 < size <= self.longest and 0 not in shape else None
 
 
-class _Identity(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Identity:
     axis: int
 
     def __call__(self, matrix: Array) -> Array:

@@ -34,7 +34,7 @@ def soap_rule(
     longest = 10000 if max_precondition_size is None else max_precondition_size
     options = moment_options(b1, b2, eps)
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
-    moments = {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="rotated")}
+    moments = {"mu": Slot(), "nu": Slot(nonnegative=True, meaning="rotated")}
     return Rule(
         _soap,
         moments | side_slots(checks.whole("max_precondition_size", longest, 0)),

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 
-from benchmarks import accelerators, compilers
+import optx
+from benchmarks import accelerators, compilers, matrix_mesh
 from benchmarks.harness import nbytes
 
 jax.config.update("jax_num_cpu_devices", 8)  # For the catalog's mesh.
@@ -61,3 +62,7 @@ def initial_state(name):
         lambda x: ShapeDtypeStruct(x.sharding.shard_shape(x.shape), x.dtype), state
     )
     return nbytes(local), nbytes(state)
+
+
+def muon_on_eight_chips(layout, shape):
+    return matrix_mesh.cost(optx.muon(1e-3), layout, shape=shape)
