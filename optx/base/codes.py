@@ -1,6 +1,5 @@
 """Numbers as one-byte logarithmic codes, relative to a scale that a row or a column shares."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx.base.placement import is_local
+from optx.base.peaks import peak_exponents
 
 # The bits of a positive float32 are a piecewise-linear logarithm, so coding takes integer steps.
 _OCTAVE = 1 << 23
@@ -46,8 +45,8 @@ class LogCode:
         """The scales of float32 `x`. A row spans the axes along which `shape` is shorter."""
         axes = tuple(axis for axis in range(x.ndim) if shape[axis] != x.shape[axis])
         # Floors are powers of two, so that a value keeps its place on the grid when they move.
-        # Inf and NaN overflow to negative numbers here, and so move none.
-        even, odd = _peaks(_magnitude(x) + (_OCTAVE + (2 << self._shift)), axes)
+        # The largest stays clear of infinity's level. Inf and NaN overflow here, and move no floor.
+        even, odd = peak_exponents(_magnitude(x) + (_OCTAVE + (3 << self._shift)), axes)
         larger, smaller = jnp.maximum(even, odd), jnp.minimum(even, odd)
         upper = jnp.maximum(larger - (self._top >> 23), 0)
         lower = jnp.clip(smaller + ((self._margin - self._middle) >> 23), 0, upper)
@@ -71,12 +70,13 @@ class LogCode:
         """The float32 values of `codes`."""
         upper, lower = _floors(scales)
         codes = codes.astype(jnp.int32)
-        exact = (codes << self._shift) & (self._last << self._shift)
-        height = jnp.minimum(exact << 2, exact + self._knee // 4 * 3)
-        # What lay between the two halves has the middle level, which the sign gives to one of them.
-        is_low = height <= self._middle if self._signed else height < self._middle
-        word = jnp.where(height == 0, 0, height + jnp.where(is_low, lower, upper))
-        word = jnp.where(height < self._top - (1 << self._shift), word, _INF)
+        level = (codes << self._shift) & (self._last << self._shift)
+        height = jnp.minimum(level << 2, level + self._knee // 4 * 3)
+        # These test the level: a GPU would count the height anew for each, and store the result.
+        # What fell between the halves has the middle level, the lower half's only if signed.
+        is_low = level <= self._middle // 4 if self._signed else level < self._middle // 4
+        word = jnp.where(level == 0, 0, height + jnp.where(is_low, lower, upper))
+        word = jnp.where(level < self._last << self._shift, word, _INF)
         return lax.bitcast_convert_type(word | codes & _SIGN if self._signed else word, jnp.float32)
 
 
@@ -117,38 +117,3 @@ def _narrowed(codes: jax.Array, dtype: np.dtype) -> jax.Array:
 def _floors(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
     scales = scales.astype(jnp.int32)
     return scales >> 8 << 23, (scales & 255) << 23
-
-
-def _peaks(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
-    """The largest exponents over `axes`, at the even and the odd places along the longest."""
-    along = max(axes, key=lambda axis: words.shape[axis])
-
-    def masked(x: jax.Array) -> list[jax.Array]:
-        odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1
-        return [jnp.where(odd == side, x, 0).max(axes, keepdims=True, initial=0) for side in (0, 1)]
-
-    def anywhere(words: jax.Array) -> list[jax.Array]:
-        return [peak >> 23 for peak in masked(words)]
-
-    def on_cpu(words: jax.Array) -> list[jax.Array]:
-        return [peak.astype(jnp.int32) for peak in masked(_condensed(words, along))]
-
-    if not is_local(words):
-        return anywhere(words)
-    return lax.platform_dependent(words, cpu=on_cpu, default=anywhere)
-
-
-def _condensed(words: jax.Array, axis: int) -> jax.Array:
-    """A few exponents with the maxima of `words` at the even and at the odd places along `axis`.
-
-    XLA's CPU back end writes a reduction's whole input to memory, and is quick only with bytes.
-    """
-
-    def exponents(words: jax.Array) -> jax.Array:
-        return (jnp.maximum(words, 0) >> 23).astype(jnp.uint8)
-
-    size, parts, lanes = words.shape[axis], 8, 32
-    body, tail = jnp.split(words, [size - size % (parts * lanes)], axis)
-    folded = exponents(functools.reduce(jnp.maximum, jnp.split(body, parts, axis)))
-    grid = (*words.shape[:axis], size // (parts * lanes), lanes, *words.shape[axis + 1 :])
-    return jnp.concatenate([folded.reshape(grid).max(axis, initial=0), exponents(tail)], axis)

@@ -52,3 +52,10 @@ def test_equal_leaves_share_their_kernels(tx):
         return len({kernel for kernel in nameless if "[7,9]" in kernel})
 
     assert 0 < distinct_kernels(12) <= distinct_kernels(4)
+
+
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
+def test_the_guard_copies_no_small_slot(state_dtype):
+    params = jax.ShapeDtypeStruct((2048, 3072), jnp.float32)
+    tx = optx.skip_nonfinite(optx.adamw(1e-3, state_dtype=state_dtype))
+    assert temporaries(tx, params, params) < 0.5 * params.size

@@ -1,0 +1,66 @@
+"""The two maxima that set an 8-bit scale, in the form that each compiler takes in one pass.
+
+The results are the same everywhere. In another's form, a compiler stores the whole input first.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optx.base.placement import is_local, partitioned, spec_of
+
+
+def peak_exponents(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
+    """The largest exponents over `axes`, at the even and at the odd places along the longest.
+
+    `words` are the int32 bits of float32 magnitudes. A negative one counts as zero.
+    """
+    along, local = max(axes, key=lambda axis: words.shape[axis]), is_local(words)
+    # A GPU reads 32 neighbours at once. A shard that isn't made of whole runs would be exchanged.
+    whole_runs = local or words.shape[along] % 2048 == 0
+    lanes = 32 if along == words.ndim - 1 and whole_runs else 2
+
+    def by_parity(x: jax.Array) -> list[jax.Array]:
+        odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1
+        return [jnp.where(odd == side, x, 0).max(axes, keepdims=True, initial=0) for side in (0, 1)]
+
+    def directly(words: jax.Array) -> list[jax.Array]:
+        return [peak >> 23 for peak in by_parity(words)]
+
+    def on_gpu(words: jax.Array) -> list[jax.Array]:
+        return directly(_by_lane(words, along, lanes))
+
+    def on_cpu(words: jax.Array) -> list[jax.Array]:
+        return [peak.astype(jnp.int32) for peak in by_parity(_folded(words, along))]
+
+    def peaks(words: jax.Array) -> list[jax.Array]:
+        cpu = on_cpu if local else directly
+        return lax.platform_dependent(words, cpu=cpu, tpu=directly, default=on_gpu)
+
+    spec = jax.P(*(None if axis in axes else name for axis, name in enumerate(spec_of(words))))
+    return partitioned(peaks, words, spec=[spec, spec])
+
+
+def _by_lane(x: jax.Array, axis: int, lanes: int) -> jax.Array:
+    """For each remainder by `lanes`, the maximum of the places along `axis` that have it."""
+    size = x.shape[axis]
+    x = jnp.pad(x, [(0, -size % lanes if other == axis else 0) for other in range(x.ndim)])
+    runs = x.reshape(*x.shape[:axis], x.shape[axis] // lanes, lanes, *x.shape[axis + 1 :])
+    return runs.max(axis, initial=0)
+
+
+def _folded(words: jax.Array, axis: int) -> jax.Array:
+    """A few exponents, with the same maxima at even and at odd places as `words`.
+
+    A CPU fuses an elementwise maximum but not a reduction, and reduces only bytes quickly.
+    """
+
+    def exponents(words: jax.Array) -> jax.Array:
+        return (jnp.maximum(words, 0) >> 23).astype(jnp.uint8)
+
+    size, parts, lanes = words.shape[axis], 8, 32
+    body, tail = jnp.split(words, [size - size % (parts * lanes)], axis)
+    folded = exponents(functools.reduce(jnp.maximum, jnp.split(body, parts, axis)))
+    return jnp.concatenate([_by_lane(folded, axis, lanes), exponents(tail)], axis)
