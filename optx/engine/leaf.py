@@ -93,7 +93,9 @@ class OpenLeaf:
         )
         position = inputs.place.value
         flat = None if self._merged is None else self._merged.flat_indices()
-        self.step = Step(g, shared.counts, position, self.rate, param, self.weight_decay, flat)
+        self.step = Step(
+            g, shared.counts, position, self.rate, param, self.weight_decay, flat, _lazy=plan.lazy
+        )
         self.slots = Slots(self._stored, dict(plan.slots), self.step, dtype, rows, inputs.keep)
         coupled = self.weight_decay is not None and plan.decay == "coupled"
         self.g = g + self.weight_decay * self.step.param if coupled else g

@@ -35,6 +35,7 @@ class Step:
     _rows: jax.Array | None = None
     _layer: jax.Array | None = None
     """Which of its leaf's matrices or layers this is."""
+    _lazy: bool = False
 
     @property
     def count(self) -> jax.Array:
@@ -98,7 +99,7 @@ class Step:
         """
         golden = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
         counts = self._counts.astype(jnp.uint32)
-        start = self._bits(np.uint32(seed) + (counts // 4096 if self._rows is None else counts))
+        start = self._bits(np.uint32(seed) + (counts if self._lazy else counts // 4096))
         return start + self._own(counts * golden)
 
     def _bits(self, keys: jax.Array) -> jax.Array:

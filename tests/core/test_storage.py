@@ -97,7 +97,7 @@ def test_a_huge_gradient_spares_its_neighbours(shape, lazy):
             spiked = grads.copy()
             spiked[when, 70] = size
             ratios = np.delete(moved(spiked).ravel() / exact, 70)
-            assert_allclose(ratios, 1, atol=0.25)
+            assert_allclose(ratios, 1, atol=1 / 3)  # Neighbours have coarse codes while it lasts.
             assert_allclose(ratios.mean(), 1, atol=0.02)
 
 
