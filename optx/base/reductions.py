@@ -88,6 +88,8 @@ def _squares(
         again = functools.partial(total, _by_rows, _LARGE_UNIT)
         return chosen(unit, first, lax.cond(jnp.isfinite(first), lambda: first, again))
 
+    if axis_name is not None or not all(map(is_local, parts)):
+        return in_one_pass()  # CPU devices can deadlock on collectives inside conditionals.
     return lax.platform_dependent(cpu=on_cpu, default=in_one_pass)
 
 
