@@ -10,7 +10,7 @@ from jax import NamedSharding, P
 
 import optx
 from tests.catalog import EVERYTHING, adamw, mesh, sample, stepper, train
-from tests.checkpoints import format1
+from tests.checkpoints import format1, format2
 
 PARAMS = {**sample(), "table": sample(dtype=jnp.bfloat16)["table"]}
 GRADS = [jax.tree.map(lambda g, p: g.astype(p.dtype), sample(seed), PARAMS) for seed in range(1, 5)]
@@ -121,6 +121,21 @@ def test_format_1_bytes_open_through_migrate():
     # Both releases round the slots at random on this step, each in its own code.
     assert np.linalg.norm(got - expected) < 0.1 * np.linalg.norm(expected - before)
     chex.assert_trees_all_close(moved["dense"], saved["next"]["dense"], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", format2.RECIPES)
+def test_format_2_still_restores(name):
+    tx, saved = format2.RECIPES[name], saved_run(format2, name)
+    fresh = jax.eval_shape(tx.init, format1.PARAMS)
+    state = serialization.from_state_dict(fresh, saved["state"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, fresh)
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(saved["state"]))
+    assert_takes_the_saved_step(tx, state, saved)
+    if name == "wrappers":
+        from_orbax = ocp.StandardCheckpointer().restore(
+            format2.FOLDER / "orbax", tx.init(format1.PARAMS)
+        )
+        chex.assert_trees_all_equal(from_orbax, state)
 
 
 @pytest.mark.parametrize(
