@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,9 @@ def test_every_public_transformation_is_in_the_catalog():
         name
         for name, value in functions.items()
         if inspect.isfunction(value)
-        and inspect.signature(value).return_annotation is optax.GradientTransformationExtraArgs
+        and typing.get_origin(inspect.signature(value).return_annotation) is optx.Transformation
     }
-    assert len(makers) > 30
+    assert len(makers) > 45
     assert makers <= set(EVERYTHING)
 
 
