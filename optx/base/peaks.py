@@ -4,6 +4,7 @@ The results are the same everywhere. In another's form, a compiler stores the wh
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,6 @@ def peak_exponents(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
     `words` are the int32 bits of float32 magnitudes. A negative one counts as zero.
     """
     along, local = max(axes, key=lambda axis: words.shape[axis]), is_local(words)
-    # A GPU reads 32 neighbours at once. A shard that isn't made of whole runs would be exchanged.
-    whole_runs = local or words.shape[along] % 2048 == 0
-    lanes = 32 if along == words.ndim - 1 and whole_runs else 2
 
     def by_parity(x: jax.Array) -> list[jax.Array]:
         odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1
@@ -30,6 +28,9 @@ def peak_exponents(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
         return [peak >> 23 for peak in by_parity(words)]
 
     def on_gpu(words: jax.Array) -> list[jax.Array]:
+        # Many lanes of about 64 elements keep a GPU busy. On a mesh they must divide the shards.
+        most = max(words.shape[along] // 64, 2)
+        lanes = 2 ** (most.bit_length() - 1) if local else max(math.gcd(most, 2**30), 2)
         return directly(_by_lane(words, along, lanes))
 
     def on_cpu(words: jax.Array) -> list[jax.Array]:
