@@ -18,6 +18,7 @@ from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, sid
 from optx.optimizers.orthogonal import orthogonal_step
 
 _LARGEST_GRADIENT = 1e14  # Sums of squares of larger ones could overflow float32.
+_EARLY_STEPS = 20  # The factors change fastest at the start, so soap_muon refreshes on each.
 
 
 def soap_rule(
@@ -32,7 +33,7 @@ def soap_rule(
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
     # The default is None because optax.inject_hyperparams would make an array of a number.
     longest = 10000 if max_precondition_size is None else max_precondition_size
-    options = moment_options(b1, b2, eps)
+    options = moment_options(b1, b2, eps) | {"with_muon": checks.flag("orthogonal", orthogonal)}
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
     moments = {"mu": Slot(), "nu": Slot(nonnegative=True, meaning="rotated")}
     return Rule(
@@ -43,7 +44,6 @@ def soap_rule(
         idle_steps=1,
         **options,
         frequency=_checked_frequency(precondition_frequency),
-        orthogonal=checks.flag("orthogonal", orthogonal),
     )
 
 
@@ -58,18 +58,25 @@ def _counted(g: Array, step: Step) -> Array:
     return jnp.where(step.count > 1, g, 0)
 
 
-def _step_size(step: Step, b1: Scalar, b2: Scalar) -> Array:
+def _momentum(g: Array, slots: Slots, b1: Scalar, nesterov: bool) -> Array:
+    return b1 * slots.mu + (1 - b1) * g if nesterov else slots.mu
+
+
+def _step_size(step: Step, b1: Scalar, b2: Scalar, nesterov: bool = False) -> Array:
     def correction(count: Array) -> Array:
         t = jnp.maximum(count - 1, 1)
-        return jnp.sqrt(mass(b2, t)) / mass(b1, t)
+        return jnp.sqrt(mass(b2, t)) / mass(b1, t + 1 if nesterov else t)
 
     # The authors decay the weights after the step, and so the step with them.
     return step.of_count(correction) * (1 - step.rate * step.weight_decay)
 
 
-def _adam(g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar) -> Array:
+def _adam(
+    g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar, with_muon: bool
+) -> Array:
     average(_counted(g, step), slots, b1, b2)
-    return _step_size(step, b1, b2) * over_eps(slots.mu, safe_sqrt(slots.nu), eps)
+    m = _momentum(_counted(g, step), slots, b1, nesterov=with_muon)
+    return _step_size(step, b1, b2, nesterov=with_muon) * over_eps(m, safe_sqrt(slots.nu), eps)
 
 
 @jax.default_matmul_precision("highest")
@@ -81,14 +88,15 @@ def _soap(
     b2: Scalar,
     eps: Scalar,
     frequency: Any,
-    orthogonal: bool,
+    with_muon: bool,
 ) -> Array:
     largest = jnp.abs(jax.lax.stop_gradient(g)).max(initial=_LARGEST_GRADIENT)
     g = jnp.where(largest > _LARGEST_GRADIENT, g * (_LARGEST_GRADIENT / largest), g)
     bases = slots.left_basis, slots.right_basis
     slots.mu = b1 * slots.mu + (1 - b1) * _counted(g, step)
     nu = b2 * slots.nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
-    d = unrotate(over_eps(rotate(slots.mu, bases), safe_sqrt(nu), eps), bases)
+    m = _momentum(_counted(g, step), slots, b1, nesterov=with_muon)
+    d = unrotate(over_eps(rotate(m, bases), safe_sqrt(nu), eps), bases)
 
     if slots.left is not None:
         slots.left = b2 * slots.left + (1 - b2) * (g @ g.conj().T)
@@ -96,10 +104,12 @@ def _soap(
         slots.right = b2 * slots.right + (1 - b2) * (g.conj().T @ g)
     factors = slots.left, slots.right
     bases = step.when(step.count == 1, lambda _: jax.tree.map(eigenvectors, factors), bases)
+    if with_muon:
+        frequency = jnp.where(step.count <= _EARLY_STEPS, 1, frequency)
     (slots.left_basis, slots.right_basis), slots.nu = step.every(
         frequency, lambda old: _refresh(factors, *old), (bases, nu), start=1
     )
-    return orthogonal_step(d) if orthogonal else _step_size(step, b1, b2) * d
+    return orthogonal_step(d) if with_muon else _step_size(step, b1, b2) * d
 
 
 def _refresh(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
@@ -167,8 +177,8 @@ def soap(
 @transformation
 def soap_muon(
     learning_rate: ScalarOrSchedule,
-    b1: ScalarOrSchedule = 0.95,
-    b2: ScalarOrSchedule = 0.95,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.9,
     precondition_frequency: int = 10,
     *,
     eps: ScalarOrSchedule = 1e-8,
@@ -181,10 +191,11 @@ def soap_muon(
 ) -> Transformation[RuleState]:
     """`soap`, with each hidden matrix's direction orthogonalized and scaled as in `muon`.
 
-        U S Vᵀ = P [PᵀmQ / (√v + eps)] Qᵀ
+        U S Vᵀ = P [Pᵀ(b1·m + (1 - b1)·g)Q / (√v + eps)] Qᵀ
         p ← p - lr·(0.2·√max(rows, columns)·U Vᵀ + weight_decay·p)
 
-    The arguments, the idle first call and the other leaves' steps are those of `soap`.
+    The arguments and the idle first call are those of `soap`. Unlike it, every leaf takes
+    Nesterov's momentum, and each of the first 20 steps refreshes P and Q.
 
     Examples:
         >>> import jax.numpy as jnp, optx

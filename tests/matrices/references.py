@@ -59,7 +59,9 @@ def soap(p, grads, lr, b1, b2, eps, frequency, decay, axes=(0, 1), orthogonal=Fa
     for t, g in enumerate(grads):
         if t:
             m, v = b1 * m + (1 - b1) * turned(g), b2 * v + (1 - b2) * turned(g) ** 2
-            d = turned(m / (np.sqrt(v) + eps), back=True) * np.sqrt(1 - b2**t) / (1 - b1**t)
+            ahead = (b1 * m + (1 - b1) * turned(g)) / (1 - b1 ** (t + 1))
+            x = ahead if orthogonal else m / (1 - b1**t)
+            d = turned(x / (np.sqrt(v) + eps), back=True) * np.sqrt(1 - b2**t)
             if orthogonal and axes:
                 p = p - lr * (orthogonal_step(d) + decay * p)
             else:
@@ -70,7 +72,7 @@ def soap(p, grads, lr, b1, b2, eps, frequency, decay, axes=(0, 1), orthogonal=Fa
             factor = factors[axis] = b2 * factors[axis] + (1 - b2) * square
             if t == 0:
                 bases[axis] = np.linalg.eigh(factor)[1][:, ::-1]
-            elif t % frequency == 0:
+            elif t % frequency == 0 or (orthogonal and t < 20):
                 order = np.argsort(-np.diag(bases[axis].T @ factor @ bases[axis]))
                 v = np.take(v, order, axis)
                 bases[axis] = np.linalg.qr(factor @ bases[axis][:, order])[0]

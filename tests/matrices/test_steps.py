@@ -62,7 +62,7 @@ def test_muon():
 def test_soap(orthogonal):
     # The long side of "tall" has no basis; it would start at low rank, and so be arbitrary.
     axes = {"square": (0, 1), "tall": (1,), "embed": (), "b": ()}
-    params, grads = draws({"square": (6, 6), "tall": (20, 5), "embed": (9, 4), "b": (4,)}, 12)
+    params, grads = draws({"square": (6, 6), "tall": (20, 5), "embed": (9, 4), "b": (4,)}, 26)
     make = optx.soap_muon if orthogonal else optx.soap
     options = {"eps": 1e-3, "precondition_frequency": 3, "max_precondition_size": 10}
     tx = make(0.1, 0.9, 0.8, weight_decay=0.2, **options)
