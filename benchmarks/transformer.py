@@ -13,14 +13,16 @@ class Transformer(nn.Module):
     layers: int
     heads: int
     param_dtype: Any = jnp.float32
+    dtype: Any = jnp.float32
+    """That of the layers' arithmetic, whatever the weights are. The residual stream is float32."""
 
     @nn.compact
     def __call__(self, tokens):
-        # Activations are float32 whatever the weights are, so only the weights' rounding varies.
-        types = {"param_dtype": self.param_dtype, "dtype": jnp.float32}
+        types = {"param_dtype": self.param_dtype, "dtype": self.dtype}
+        stream = {**types, "dtype": jnp.float32}
         length = tokens.shape[1]
-        x = nn.Embed(self.vocabulary, self.width, **types)(tokens)
-        x += nn.Embed(length, self.width, **types)(jnp.arange(length))
+        x = nn.Embed(self.vocabulary, self.width, **stream)(tokens)
+        x += nn.Embed(length, self.width, **stream)(jnp.arange(length))
         causal = nn.make_causal_mask(tokens)
         for _ in range(self.layers):
             attention = nn.MultiHeadDotProductAttention(self.heads, **types)

@@ -16,6 +16,7 @@ from tqdm import trange
 import optx
 
 BATCH = 64
+MATRIX_OPTIMIZERS = {"muon": optx.muon, "soap": optx.soap, "soap_muon": optx.soap_muon}
 
 
 def directions(steps):
@@ -35,6 +36,11 @@ def directions(steps):
 
 
 def make_optimizer(name, steps):
+    clip = optx.clip_by_global_norm(1.0)
+    if name in MATRIX_OPTIMIZERS:
+        # They take AdamW's rate and decay, and find the hidden matrices themselves.
+        rate = optax.cosine_decay_schedule(5e-3, steps)
+        return optx.chain(clip, MATRIX_OPTIMIZERS[name](rate, weight_decay=0.1, mask="*/kernel"))
     direction, peak = directions(steps)[name]
     # Decay before the direction is an L2 penalty; after it, it is decoupled as in AdamW.
     # Either way only kernels decay, not biases or the norms' scales.
@@ -42,11 +48,8 @@ def make_optimizer(name, steps):
         middle = [direction, optx.add_decayed_weights(0.1, mask="*/kernel")]
     else:
         middle = [optx.add_decayed_weights(1e-3, mask="*/kernel"), direction]
-    return optax.chain(
-        optx.clip_by_global_norm(1.0),
-        *middle,
-        optx.scale_by_learning_rate(optax.cosine_decay_schedule(peak, steps)),
-    )
+    rate = optax.cosine_decay_schedule(peak, steps)
+    return optx.chain(clip, *middle, optx.scale_by_learning_rate(rate))
 
 
 class Network(nn.Module):
@@ -60,7 +63,9 @@ class Network(nn.Module):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--optimizer", choices=directions(1), default="addsign")
+    parser.add_argument(
+        "--optimizer", choices=[*directions(1), *MATRIX_OPTIMIZERS], default="addsign"
+    )
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

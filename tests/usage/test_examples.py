@@ -18,7 +18,7 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("arguments", [(), ("--optimizer", "adamw")])
+@pytest.mark.parametrize("arguments", [(), ("--optimizer", "adamw"), ("--optimizer", "muon")])
 def test_digits(run, arguments):
     assert float(re.search(r"accuracy: ([\d.]+)%", run("digits.py", *arguments))[1]) >= 97
 
