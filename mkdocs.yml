@@ -35,6 +35,7 @@ nav:
   - huggingface.md
   - config.md
   - scaling.md
+  - accelerators.md
   - checkpoints.md
   - performance.md
   - rules.md

@@ -37,6 +37,8 @@ jax.config.update("jax_platforms", "cpu")
 PLATFORMS = ("v5e", "v5p", "v6e", "h100")
 _SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
+_SCOPE = "update_and_apply"
+_SMALL_KERNELS = {"xla_tpu_scoped_vmem_limit_kib": 2048}
 _H100 = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -94,13 +96,17 @@ def placed(tree, mesh, spec=()):
     return jax.tree.map(place, tree)
 
 
-def abstract_state(tx, params, mesh):
+def abstract_state(tx, params, mesh, quick=False):
     """The shapes of `tx.init(params)`, placed where a jitted `init` puts them."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         shapes = jax.eval_shape(tx.init, params)
         if mesh.size == 1 or not jax.tree.leaves(shapes):
             return placed(shapes, mesh)
-        init = jax.jit(tx.init, keep_unused=True).lower(params).compile()
+        init = (
+            jax.jit(tx.init, keep_unused=True)
+            .lower(params)
+            .compile(_SMALL_KERNELS if quick else None)
+        )
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         shapes,
@@ -126,13 +132,14 @@ def compile_step(
     """
     on = mesh(where) if isinstance(where, str) else where
     params, data, extra = placed((params, params if data is None else data, extra), on)
-    carry = params, abstract_state(tx, params, on)
+    carry = params, abstract_state(tx, params, on, quick)
 
     def step(carry, data, extra):
         params, state = carry
         grads = data if gradient is None else gradient(params, data)
-        updates, state = tx.update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
+        with jax.named_scope(_SCOPE):
+            updates, state = tx.update(grads, state, params, **extra)
+            return optax.apply_updates(params, updates), state
 
     def place(x):
         if by_rows and any(x.shape == param.shape for param in jax.tree.leaves(params)):
@@ -149,7 +156,7 @@ def compile_step(
             keep_unused=True,
         )
         lowered = jitted.lower(carry, data, extra)
-    return lowered.compile({"xla_tpu_scoped_vmem_limit_kib": 2048} if quick else None)
+    return lowered.compile(_SMALL_KERNELS if quick else None)
 
 
 @dataclasses.dataclass
@@ -166,6 +173,8 @@ class Estimate:
     """In matrix products."""
     collectives: dict[str, float]
     """The size of their results, by kind."""
+    optimizer_collectives: dict[str, float]
+    """The part of them that isn't the gradient's, in a program from `compile_step`."""
     open_loops: float
     """The loops whose length depends on the data, each counted as one trip."""
     temporaries: int
@@ -184,9 +193,12 @@ def estimate(compiled, every=1):
     def total(measure):
         return sum(n * measure(x) for x, n in work)
 
-    collectives = Counter()
-    for x, n in work:
-        collectives.update({kind: n * size for kind, size in hlo.collectives(x).items()})
+    def collectives(scope=""):
+        sizes = Counter()
+        for x, n in work:
+            sizes.update({kind: n * size for kind, size in hlo.collectives(x, scope).items()})
+        return dict(sizes)
+
     memory = compiled.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Estimate(
@@ -194,7 +206,8 @@ def estimate(compiled, every=1):
         unestimated=total(hlo.lacks_estimate),
         traffic=total(hlo.traffic),
         flops=total(hlo.flops),
-        collectives=dict(collectives),
+        collectives=collectives(),
+        optimizer_collectives=collectives(_SCOPE),
         open_loops=total(lambda x: x.opcode == "while" and hlo.trips(x) is None),
         temporaries=memory.temp_size_in_bytes,
         memory=memory.argument_size_in_bytes + results + memory.temp_size_in_bytes,

@@ -201,21 +201,26 @@ def flops(x):
     return 2 * math.prod(x.dims) * depth
 
 
-def collectives(x):
-    """The bytes of the result on one device, for each kind of collective in a kernel."""
+def collectives(x, scope=""):
+    """The bytes of the result on one device, for each kind of collective in a kernel.
+
+    With a `scope`, only those that serve an operation under that `jax.named_scope` count.
+    """
     kind = x.opcode.removesuffix("-start")
-    if kind in COLLECTIVES:
-        if kind == x.opcode or kind == "all-reduce":
-            return Counter({kind: size(x.shape)})
-        return Counter({kind: max(map(_bytes, _ARRAY.finditer(x.shape)))})
     if x.find(r"calls=%(all-reduce-scatter)"):
-        return Counter({"reduce-scatter": size(x.shape)})
+        kind = "reduce-scatter"
+    if kind in COLLECTIVES:
+        if scope not in x.find(r'op_name="([^"]*)"', ""):
+            return Counter()
+        if x.opcode.endswith("-start") and kind != "all-reduce":  # It lists its operand too.
+            return Counter({kind: max(map(_bytes, _ARRAY.finditer(x.shape)))})
+        return Counter({kind: size(x.shape)})
     # A TPU repeats an overlapped collective in each kernel from its start to its end.
     if x.opcode.endswith("-done") or x.find(r"calls=%(async_collective_fusion)"):
         return Counter()
     if any(y.find(r'custom_call_target="(AsyncCollectiveDone)"') for y in x.fused):
         return Counter()
-    return sum(map(collectives, x.fused), Counter())
+    return sum((collectives(y, scope) for y in x.fused), Counter())
 
 
 def size(shape, on_chip=True):

@@ -1,7 +1,7 @@
 """Compile a whole training step of a 7B Llama-shaped model for 32 TPU v5p chips, without them.
 
 Each chip has one sequence of 2,048 tokens. The figures are the compiler's, in GB on each chip. The
-optimizer's collectives are the size of their results in a step that is given its gradients.
+optimizer's collectives are the size of their results, in a step that updates the weights.
 """
 
 import argparse
@@ -35,14 +35,13 @@ LAYOUTS = {"sharded": "Sharded parameters", "shard_state": "`shard_state`"}
 
 
 def measure(option, layout, chips):
-    """The estimates for the whole step, and for the optimizer alone."""
+    """The estimate for the whole step."""
     (dtype, build), model, mesh = OPTIONS[option], Llama(), compilers.mesh("v5p", (chips,))
     tx = build() if layout == "sharded" else optx.shard_state(build(), mesh, "data")
     tokens = compilers.placed(jax.ShapeDtypeStruct((chips, 2049), jnp.int32), mesh, ("data",))
     params = model.shapes(tokens, mesh, dtype, sharded=layout == "sharded")
     whole = compilers.compile_step(tx, params, mesh, tokens, jax.grad(model.apply), quick=True)
-    alone = compilers.compile_step(tx, params, mesh, quick=True)
-    return compilers.estimate(whole), compilers.estimate(alone)
+    return compilers.estimate(whole)
 
 
 def listed(collectives):
@@ -69,9 +68,13 @@ def main():
             )
             for option in options:
                 with failure_as_row(option):
-                    whole, alone = child(measure, option, layout, args.chips)
+                    whole = child(measure, option, layout, args.chips)
                     sizes = whole.memory - whole.temporaries, whole.memory
-                    row(option, *(f"{x / 1e9:.2f}" for x in sizes), listed(alone.collectives))
+                    row(
+                        option,
+                        *(f"{x / 1e9:.2f}" for x in sizes),
+                        listed(whole.optimizer_collectives),
+                    )
 
 
 if __name__ == "__main__":
