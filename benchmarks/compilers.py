@@ -72,8 +72,8 @@ def devices(platform, count=1):
         grid = (_CUBES if platform == "v5p" else _SLICES)[chips]
         topology = topologies.get_topology_desc(f"{platform}:{grid}", "tpu")
         # libtpu's own handlers would offer each crash to a reporting service.
-        for crash in (signal.SIGABRT, signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGBUS):
-            signal.signal(crash, signal.SIG_DFL)
+        for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTERM"):
+            signal.signal(signal.Signals[name], signal.SIG_DFL)
     return topology.devices[:count]
 
 

@@ -29,7 +29,6 @@ def test_temporaries(in_child, name):
     elif name == "scale_by_path":  # It has a factor for each of the table's 32 layers.
         shapes = (32, 768, 3072), *SHAPES[1:]
     estimate = in_child("catalog_entry", name, shapes, options)
-    print(name, estimate.temporaries / sum(map(math.prod, shapes)))
     assert estimate.temporaries / sum(map(math.prod, shapes)) < BOUNDS.get(name, 0.5)
 
 
