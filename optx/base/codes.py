@@ -60,7 +60,7 @@ class LogCode:
         height = jnp.clip(word - upper, self._middle, self._top - (1 << self._shift))
         height = jnp.minimum(height, word - lower)
         exact = jnp.maximum(height >> 2, height - self._knee // 4 * 3)
-        level = (exact + (bits >> (32 - self._shift)).astype(jnp.int32)) >> self._shift
+        level = (exact + (~bits >> (32 - self._shift)).astype(jnp.int32)) >> self._shift
         if self._signed:
             sign = lax.bitcast_convert_type(x, jnp.int32) >> 31 & ~self._last
             return _narrowed(jnp.maximum(level, 0) | sign, self.dtype)
