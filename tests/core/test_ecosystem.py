@@ -45,7 +45,9 @@ RECIPES = {
     "groups": optx.groups({"bias": None, "table": optax.adam(0.1)}, optx.accumulate(adamw(), 2)),
     "kahan": optx.average_weights(optx.kahan(adamw(state_dtype="int8")), 0.9),
     "pack": optx.pack(adamw(), max_size=256),
-    "own shapes": optx.groups({"table": optx.rowwise_adagrad(0.1), "bias": optx.adafactor(0.1)}, optx.soap(0.1)),
+    "own shapes": optx.groups(
+        {"table": optx.rowwise_adagrad(0.1), "bias": optx.adafactor(0.1)}, optx.soap(0.1)
+    ),
 }
 
 
