@@ -69,7 +69,7 @@ def hashable(value: Any) -> Hashable:
             return value.dtype, value.shape, np.asarray(value).tobytes()
         hash(value)
     except TypeError:  # A tracer, say.
-        return type(value), id(value)
+        return "unhashable", id(value)
     return value
 
 

@@ -33,7 +33,8 @@ def soap_rule(
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
     # The default is None because optax.inject_hyperparams would make an array of a number.
     longest = 10000 if max_precondition_size is None else max_precondition_size
-    options = moment_options(b1, b2, eps) | {"with_muon": checks.flag("orthogonal", orthogonal)}
+    options = moment_options(b1, b2, eps)
+    options["with_muon"] = checks.flag("orthogonal", orthogonal)
     vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
     moments = {"mu": Slot(), "nu": Slot(nonnegative=True, meaning="rotated")}
     return Rule(
