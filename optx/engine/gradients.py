@@ -74,6 +74,11 @@ class Places(NamedTuple):
     def flatten(self, tree: Any) -> list[Any]:
         """What a tree of this structure holds in these places."""
         leaves = jax.tree.leaves(tree, trees.is_leaf)
+        if len(leaves) != self.treedef.num_leaves:
+            raise TypeError(
+                f"A wrapped part gave {len(leaves)} leaves for {self.treedef.num_leaves} "
+                "gradients; a wrapper needs an update for each, so use that part outside it."
+            )
         return [leaves[position] for position in self.positions]
 
 

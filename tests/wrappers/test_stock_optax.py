@@ -18,6 +18,11 @@ from tests.catalog import mesh
 
 PARAMS = {"a": jnp.linspace(1, 2, 8), "w": jnp.linspace(-1, 1, 24).reshape(8, 3)}
 MASK = {"a": True, "w": False}
+MATRIX_MUON = optax.contrib.scale_by_muon(
+    weight_dimension_numbers=lambda tree: jax.tree.map(
+        lambda _: optax.contrib.MuonDimensionNumbers(), tree
+    )
+)
 ARGUMENTS = {
     **dict.fromkeys(
         ["base_optimizer", "inner", "fast_optimizer", "optimizer", "opt"], optax.sgd(0.1)
@@ -50,7 +55,7 @@ WRAPPERS = {
     "skip_spikes": optx.skip_spikes,
     "stochastic_rounding": optx.stochastic_rounding,
 }
-REASONS = "pack would change the result|takes them in different shapes"
+REASONS = "pack would change the result|takes them in different shapes|needs an update for each"
 
 
 def makers():
@@ -62,6 +67,7 @@ def makers():
     unannotated = {
         "MultiSteps": optax.MultiSteps,
         "dpsgd": optax.contrib.dpsgd,
+        "scale_by_muon": lambda: optax.masked(MATRIX_MUON, {"a": False, "w": True}),
         "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(0.1),
         "chain": lambda: optax.chain(optax.clip(1.0), optax.adam(0.1)),
     }
