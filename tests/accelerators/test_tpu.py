@@ -16,9 +16,10 @@ SHAPES = (50257, 768), (4096, 11008), (11008,)
 STACK = (32, 128), (2048, 128, 128), (128,)
 MATRIX_OPTIMIZERS = ["muon", "soap", "soap_muon"]
 
-# Bytes a parameter. LAMB and log_norms hold an update while they take its norm. The matrix
-# optimizers hold their products, and SOAP on square matrices its new bases too.
-BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "muon": 20, "soap": 40, "soap_muon": 40}
+# Bytes a parameter. LAMB and log_norms hold an update while they take its norm, and shard_state
+# while it gathers it. The matrix optimizers hold their products, and SOAP its new bases too.
+BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "shard_state": 4.1}
+BOUNDS |= {"muon": 20, "soap": 40, "soap_muon": 40}
 
 
 @pytest.mark.parametrize("name", EVERYTHING)
