@@ -15,7 +15,7 @@ from optx.base.traits import declare, redeclared
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask, decays_at, value_at
 from optx.engine.gates import Gate
-from optx.engine.gradients import Leaf, line_up, map_values, require_params, scaled
+from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, require_params, scaled
 from optx.pieces.stateless import is_empty
 
 
@@ -92,7 +92,7 @@ def _add_penalty(
             grad = densified(grad)
         dtype = wide_dtype([grad, param])
         penalty = scaled(slope(param.astype(dtype)), strength)
-        return map_values(lambda g: g + penalty, grad.astype(dtype)).astype(leaf.grad.dtype)
+        return map_values(lambda g: g + penalty, grad.astype(dtype))
 
     def init(params: Any) -> PenaltyState:
         trees.selected(mask, params)  # Refuse a bad mask now, not at the first step.
@@ -112,12 +112,12 @@ def _add_penalty(
                 "state is empty, but a scheduled decay needs the one from init(params)."
             )
         decays = decays_at(mask, params)
-        results = [
-            penalized(leaf, strength)
-            if decays(leaf.position) and leaf.grad is not None and not checks.is_zero(strength)
-            else leaf.as_passed
-            for leaf in leaves
-        ]
+
+        def result(leaf: Leaf) -> Any:
+            applies = decays(leaf.position) and not checks.is_zero(strength)
+            return penalized(leaf, strength) if applies else leaf.grad
+
+        results = map_gradients(result, leaves)
         return Gate.of(extra).without_missing(places.unflatten(results)), state
 
     return Transformation(init, update)
