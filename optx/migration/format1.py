@@ -12,6 +12,7 @@ import numpy as np
 from optx.base import trees
 from optx.base.numerics import dtype_of, wide_dtype
 from optx.base.storage import Stored
+from optx.migration import nested
 from optx.wrappers.buffers import Entry
 
 _LEAVES_A_BUFFER = 32
@@ -30,6 +31,31 @@ def decoded_bytes(stored: Stored) -> jax.Array:
 
 def _from_bits(bits: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def scales_at(scales: dict[str, Any], place: int, is_sure: bool, path: str, codes: Any) -> Any:
+    """The scales of `codes`, which are kept under their leaf's `place` among the trained ones."""
+    blocks: Any = scales.get(str(place))
+    fits = np.ndim(blocks) == codes.ndim and not np.any(np.mod(codes.shape, np.shape(blocks)))
+    if not (is_sure and fits):
+        raise ValueError(
+            f"The old state has 8-bit codes at {trees.show(path)}, but which scales are theirs is "
+            "unclear, since format 1 keeps them by position. First migrate it with the params that "
+            "it was saved with, and then migrate that state to the new ones."
+        )
+    return blocks
+
+
+def is_bare_pack(node: Any, inner: Any) -> bool:
+    """Whether a restored `count` and `inner` are format 1's pack under NNX, and not groups."""
+    marks = {"leaf_counts", "micro_step", "skipped", "inner", "inner_state", "inner_opt_state"}
+    keys = nested.fields(inner).keys()
+    is_state = bool(keys & marks) or all(map(str.isdecimal, keys))
+    return (
+        isinstance(node, Mapping)
+        and is_state
+        and any("buffers/" in x for x in nested.arrays(inner))
+    )
 
 
 def group_members(name: str, names: Iterable[str], paths: list[str]) -> list[list[str]]:

@@ -1,7 +1,6 @@
 """Decide which old slot each new one takes."""
 
 import collections
-import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -37,35 +36,40 @@ class Link(NamedTuple):
 Holders = dict[str, dict[str, list[Part]]]
 
 
-@dataclasses.dataclass
 class Matcher:
     """The slots of two states. `afresh` and `trust` are `migrate`'s arguments."""
 
-    olds: list[Part]
-    news: list[Part]
-    params: Mapping[str, Any]
-    report: Report
-    afresh: tuple[str, ...] = ()
-    trust: tuple[str, ...] = ()
-    decay: float | None = None
+    def __init__(
+        self,
+        olds: list[Part],
+        news: list[Part],
+        params: Mapping[str, Any],
+        report: Report,
+        afresh: tuple[str, ...],
+        trust: tuple[str, ...],
+        decay: float | None,
+    ) -> None:
+        self.olds, self.news, self.params, self.report = olds, news, params, report
+        self.afresh, self.trust = afresh, trust
+        self._wanted = _holders(news)
+        for old in olds:
+            for path in old.leaves.keys() & self._wanted.keys():
+                takers = {name: parts[0] for name, parts in self._wanted[path].items()}
+                conversions.offer(old, path, takers, params.get(path), decay)
+        self._held = _holders(olds)
+        self._closed = {x for x in olds if x.kind == "window" and not host(x.others["calls"])}
+        self._guessed: dict[Part, str | None] = {}
 
     def links(self) -> list[Link]:
         """Every slot that carries over. The report hears of the others."""
-        self._wanted = _holders(self.news)
-        for old in self.olds:
-            for path in old.leaves.keys() & self._wanted.keys():
-                takers = {name: parts[0] for name, parts in self._wanted[path].items()}
-                conversions.offer(old, path, takers, self.params.get(path), self.decay)
-        self._held = _holders(self.olds)
-        self._closed = {x for x in self.olds if x.kind == "window" and not host(x.others["calls"])}
-        self._guessed: dict[Part, str | None] = {}
         refused = self._refused()
         links = []
         for path, wanted in self._wanted.items():
             by_part = collections.defaultdict(list)
             for name in sorted(wanted.keys() & self._held.get(path, {}).keys()):
-                for link in () if {path, name} & refused else self._paired(path, name):
-                    by_part[link.new].append(link)
+                if refused.isdisjoint({path, name}):
+                    for link in self._paired(path, name):
+                        by_part[link.new].append(link)
             links += [link for own in by_part.values() for link in self._fitting(own)]
         for link in links:
             self._check_meaning(link)
@@ -88,7 +92,9 @@ class Matcher:
         olds, news = list(self._held[path][name]), list(self._wanted[path][name])
         for slots in dict.fromkeys(frozenset(part.leaves[path]) for part in olds):
             alike = [[x for x in side if x.leaves[path].keys() == slots] for side in (olds, news)]
-            for old, new in zip(*alike, strict=True) if len(alike[0]) == len(alike[1]) else ():
+            if len(alike[0]) != len(alike[1]):
+                continue
+            for old, new in zip(*alike, strict=True):
                 olds.remove(old)
                 news.remove(new)
                 yield Link(path, name, old, new)
@@ -113,7 +119,7 @@ class Matcher:
             return links if old.native and new.native and len(set(shapes[SUMS])) == 1 else []
         growth = {name: _growth(*both) for name, both in shapes.items()}
         mirrors = [name for name in shapes if shapes[name][1] == np.shape(self.params.get(path, 0))]
-        for name in (name for name in mirrors if growth[name] is None):
+        if name := next((name for name in mirrors if growth[name] is None), None):
             raise ValueError(
                 f"The slot {name!r} at {trees.show(path)} had the shape {shapes[name][0]} and now "
                 f"has {shapes[name][1]}. A leaf can only grow at the end of one axis; pass "

@@ -7,9 +7,10 @@ import optax
 
 from optx.base import checks, jax_names, trees
 from optx.migration import conversions, counters, nested, writing
+from optx.migration.context import Model
 from optx.migration.matching import Matcher
 from optx.migration.portable import Part
-from optx.migration.reading import Model, read
+from optx.migration.reading import read
 from optx.migration.report import Report
 
 
@@ -124,8 +125,8 @@ def _renamer(renamed: Mapping[str, str]) -> Callable[[str], str]:
 
 def _rename(parts: list[Part], renamed: Mapping[str, str]) -> None:
     paths, new_path = {path for part in parts for path in part.leaves}, _renamer(renamed)
-    for old in renamed if paths else ():
-        if not any(_is_under(path, old) for path in paths):
+    for old in renamed:
+        if paths and not any(_is_under(path, old) for path in paths):
             raise ValueError(
                 f"renamed has {old!r}, for which the old state has no slots; remove it. "
                 f"Nearest paths: {trees.nearest(old, paths)}."

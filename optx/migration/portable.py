@@ -15,11 +15,9 @@ from jax.tree_util import Partial
 from optx import rules
 from optx.base import storage
 from optx.base.storage import Stored
-from optx.optimizers.heavy_ball import trace_slot
 
 UNKNOWN = "unknown"
 """The meaning of a slot that was restored as plain data, which doesn't record one."""
-RATE_INSIDE = trace_slot(rate_inside=True).meaning
 INFINITY_NORM = rules.adamax().slots["nu"].meaning
 ROTATED = rules.soap().slots["nu"].meaning
 LARGEST_AXES = rules.adafactor().slots["v_row"].meaning
@@ -42,6 +40,8 @@ class Held:
     shape: tuple[int, ...]
     meaning: str | None = UNKNOWN
     decode: Callable[[Any], jax.Array] = decoded
+    nonnegative: bool = False
+    """Whether its `Slot` says so. Optax and plain data don't."""
     offset: int | None = None
     """Where the leaf starts, if `stored` is a buffer of several."""
 

@@ -16,9 +16,9 @@ from optx.base.storage import Stored
 from optx.migration import nested
 from optx.migration.portable import Held, decoded, host
 
-# A zero here, under a bias correction that has long since run out, makes steps several times the
-# rate. New rows therefore start at the largest value of the old ones.
-_DIVISORS = {"nu", "variance", "v", "v_row", "v_col", "mu_product"}
+# Optax's slots that a rule divides by, and the slots whose start needs no correction.
+_OPTAX_DIVISORS = {"nu", "v", "v_row", "v_col"}
+_SOUND_AT_THE_START = {"sum_of_squares", "row_squares", "e_g", "e_x", "nu_max"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +71,15 @@ class Move(NamedTuple):
     old: Held
     new: Held
 
+    @property
+    def is_divisor(self) -> bool:
+        """Whether new rows start at the largest value of the old ones.
+
+        A zero, under a bias correction that has long since run out, would make outsized steps.
+        """
+        declared = self.new.nonnegative and self.name not in _SOUND_AT_THE_START
+        return declared or self.name in _OPTAX_DIVISORS
+
 
 def write(moves: list[Move]) -> None:
     """Make the moves. Only one leaf or packed buffer is decoded at a time."""
@@ -83,7 +92,7 @@ def write(moves: list[Move]) -> None:
         if whole and old.decode is decoded and _layout(old.stored) == _layout(cells):
             stored = old.stored
         else:
-            places = tuple(_Place(x.new.offset, x.new.shape, x.name in _DIVISORS) for x in own)
+            places = tuple(_Place(x.new.offset, x.new.shape, x.is_divisor) for x in own)
             job = Partial(_Filler(places), contents(cells), [x.old.lazy() for x in own])
             stored = computed(job, cells.values.array, placed_like=contents(cells))
         jax.tree.map(Cell.set, cells, stored)

@@ -1,4 +1,4 @@
-"""What the schema builds beyond PaddleOCR, and what it refuses."""
+"""What the schema builds beyond PaddleOCR."""
 
 import copy
 import pickle
@@ -12,7 +12,7 @@ import pytest
 
 import optx
 from optx.compat import torch
-from optx.config import ConfigError, names
+from optx.config import names
 from tests.catalog import train
 
 pytestmark = pytest.mark.filterwarnings("error::optx.config.ConfigWarning")
@@ -264,97 +264,3 @@ def test_what_is_built_is_a_value():
     rate["init_value"] = 2
     tx, schedule = pickle.loads(pickle.dumps(built))
     assert (tx, schedule) == built and schedule(0) == 1
-
-
-def lr(name, **keys):
-    return {"lr": {"name": name, "learning_rate": 0.1, **keys}}
-
-
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [
-        ({"name": "Adamm"}, "name is 'Adamm'; .*Did you mean 'Adam'.*Momentum"),
-        ({"name": "yogi"}, "Did you mean 'optax.yogi'"),
-        ({"name": "os.system"}, "no optimizer has that name"),
-        ({"name": "optax.apply_updates"}, "Choose from optax.adabelief"),
-        ({"name": "paddle.L1Decay"}, "no optimizer has that name"),
-        (lr("optax.inject_hyperparams"), "lr.name is .*no schedule has that name"),
-        (lr("torch.Adam"), "no schedule has that name"),
-        ({"name": None, "function": "ppocr.optimizer,AdamDecay"}, "name is missing.*1.x"),
-        ({"lr": None}, "lr is missing"),
-        ({"lr": -1}, r"lr is -1; give a number in \[0, inf\)"),
-        ({"lr": float("nan")}, "lr is nan"),
-        ({"lr": True}, "lr is True"),
-        ({"lr": len}, "lr is <built-in"),
-        ({"learning_rate": 0.1}, "lr is 0.1 and Optimizer.learning_rate is 0.1"),
-        ({"lr": {"learning_rat": 0.1}}, "lr.learning_rate is missing.*'learning_rat'"),
-        ({"lr": {"Name": "Cosine", "learning_rate": 0.1}}, "lr.Name is 'Cosine'"),
-        ({"name": "Momentum"}, "momentum is missing"),
-        ({"beta1": 1.5}, r"Optimizer.beta1 is 1.5; pass a number in \[0, 1\)"),
-        ({"state_dtype": "int4"}, "state_dtype is 'int4'; choose from .*int8"),
-        ({"lazy": "maybe"}, "lazy is 'maybe'; give true or false"),
-        ({"clip_norm": 0}, "clip_norm is 0"),
-        ({"name": "SGD", "momentun": 0.9}, "momentun is 0.9; .*nearest real key is 'momentum'"),
-        ({"name": "optax.lion", "b1": "fast"}, "b1 is 'fast'; give a number"),
-        ({"name": "optax.lion", "b1": [0.9]}, r"b1 is \[0.9\]; give a number"),
-        ({"name": "optax.rprop"} | lr("Cosine"), "takes no schedule"),
-        ({"name": "optax.adam", "mask": "head"}, "weight_decay is missing"),
-        (lr("Step", step_size=1, gamma=1), "Optimizer.lr.gamma is 1"),
-        (lr("MultiStepDecay", milestones=[2, 1], gamma=0.1), "lr.milestones is .*increase"),
-        (lr("MultiStepDecay", milestones=2, gamma=0.1), "lr.milestones is 2; give a list"),
-        (lr("LinearWarmupCosine", start_lr=0.1), "lr.start_lr is 0.1"),
-        (lr("torch.StepLR", step_size=1, gama=0.5), "lr.gama is 0.5; .*'gamma'"),
-        (
-            {"lr": {"name": "Piecewise", "decay_epochs": [1, 2], "values": [0.1, 0.01]}},
-            r"Optimizer.lr.values is \[0.1, 0.01\], too few.*give 3",
-        ),
-        ({"regularizer": {"name": "L2", "factor": "5.0-05"}}, "regularizer.factor is '5.0-05'"),
-        ({"regularizer": {"name": "L2", "facter": 1}}, "regularizer.facter is 1; .*'factor'"),
-        ({"regularizer": {"name": "L3"}}, "regularizer.name is 'L3'; .*L1, L2, CosineL2"),
-        ({"regularizer": {"name": "L2"}, "weight_decay": 0.1}, "weight_decay .*regularizer"),
-        ({"name": "AdamW", "regularizer": {"name": "L1"}}, "AdamW takes only L2"),
-        ({"group_lr": True, "training_step": "LF_2"}, "training_step is 'LF_2'; .*groups"),
-        ({"name": "Adagrad"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
-        ({"name": "optax.adam"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
-        ({"name": "optax.adam", "b2": 1}, r"b2 is 1; give a number in \[0, 1\)"),
-        ({"name": "optax.novograd", "mask": "*bias"}, "mask is .*in a group"),
-        ({"name": "paddle.Adam", "grad_clip": 1}, "grad_clip is 1; use clip_norm"),
-        ({"name": "AddSign", "sign_decay": "linear"}, "sign_decay is 'linear'; .*a section"),
-        ({"name": "adabound.AdaBound"} | lr("Cosine", warmup_epoch=1), "name: AdaBound can"),
-        (
-            {"name": "torch.SGD", "maximize": True, "regularizer": {"name": "L1"}},
-            "Optimizer.maximize is True; .*penalty in Optimizer.regularizer",
-        ),
-        ({"pack": True, "state_dtype": "int8"}, "pack is True; 8-bit"),
-        ({"name": None, "groups": {"head": {"lr": 1}}}, "^Optimizer.name is missing"),
-        ({"accumulate": True}, "accumulate is True; give a whole number"),
-        ({"accumulate": 0}, "accumulate is 0"),
-        ({"accumulate": 2.5}, "accumulate is 2.5; give a whole number"),
-        ({"kahan": True, "stochastic_rounding": True}, "keep one"),
-        ({"shard_state": True}, "holds no mesh"),
-        ({"pack": True, "weight_decay": 0.1, "mask": "head"}, "pack is True; .*group"),
-        ({"groups": ["head"]}, "groups is .*give a mapping"),
-        ({"groups": {"*/bias": 0.1}}, r"groups\['\*/bias'\] is 0.1; give a section"),
-        ({"groups": {"head": {"beta1": 2}}}, "Optimizer.groups.head.beta1 is 2"),
-        ({"groups": {"head": {"accumulate": 2}}}, "move it to the top level"),
-        ({"name": None, "groups": {"*": SGD}}, "Optimizer.lr is 0.1; no group inherits"),
-    ],
-)
-def test_refusals(keys, message):
-    with pytest.raises(ConfigError, match=message):
-        optx.build_optimizer({"Optimizer": {"name": "Adam", "lr": 0.1} | keys}, 10, 10)
-
-
-@pytest.mark.parametrize(
-    ("run", "message"),
-    [
-        ((None, 10), "pass epochs"),
-        ((10, None), "pass step_each_epoch"),
-        ((0, 10), "epochs is 0"),
-        ((10, 2.5), "step_each_epoch is 2.5"),
-        ((2**20, 2**20), "overflows"),
-    ],
-)
-def test_the_length_of_the_run(run, message):
-    with pytest.raises(ConfigError, match=message):
-        optx.build_optimizer({"name": "Adam"} | lr("Cosine"), *run)

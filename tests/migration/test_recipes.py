@@ -215,3 +215,22 @@ def test_refuses_bad_arguments():
         optx.migrate(state, ADAM, PARAMS, afresh="mew")
     with pytest.raises(ValueError, match="trust has 'mew'"):
         optx.migrate(state, ADAM, PARAMS, trust="mew")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (optx.scale_by_rmsprop(momentum=0.9), optx.rmsprop(0.1, momentum=0.9)),
+        (optax.chain(optax.scale(-0.1), optax.trace(0.9)), optx.sgd(0.1, 0.9)),
+    ],
+)
+def test_momentum_with_the_rate_inside_is_not_taken_for_one_without(old, new):
+    with pytest.raises(ValueError, match="rate inside"):
+        optx.migrate(run(old, PARAMS), new, PARAMS)
+
+
+def test_new_rows_of_any_nonnegative_slot_start_at_the_largest():
+    tx = optx.scale_by_rule(optx.Rule(lambda g, *_: g, {"second": optx.Slot(nonnegative=True)}))
+    state = tx.init(jnp.ones(2))._replace(slots={"second": jnp.array([1.0, 4.0])})
+    with pytest.warns(optx.MigrationWarning, match="grew"):
+        assert optx.migrate(state, tx, jnp.ones(3)).slots["second"].tolist() == [1, 4, 4]

@@ -1,24 +1,17 @@
 """Paddle's optimizers. `optx.compat.paddle` explains the notation and the shared arguments."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-import optax
-
-from optx import engine, pieces, rules
+from optx import engine, rules
 from optx.base import checks, trees
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.numerics import is_half
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
 from optx.compat.arguments import differs, in_order, refuse
-from optx.compat.paddle.pieces import (
-    Regularizer,
-)
-
-Decay: TypeAlias = ScalarOrSchedule | Regularizer | None
-Clip: TypeAlias = optax.GradientTransformation | None
+from optx.compat.paddle.pieces import Regularizer
+from optx.compat.paddle.preset import Clip, Decay, checked_clip, float32_only, preset
 
 
 @transformation
@@ -41,10 +34,8 @@ def SGD(
         >>> [round(x, 3) for x in updates.tolist()]
         [-2.0, 2.5]
     """
-    tx = _optimizer(
-        rules.momentum(), learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True
-    )
-    return _float32_only(tx, multi_precision=multi_precision)
+    tx = preset(rules.momentum(), learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True)
+    return float32_only(tx, multi_precision=multi_precision)
 
 
 @transformation
@@ -76,8 +67,8 @@ def Momentum(
         reason = "which Paddle itself ignores on CPU"
         refuse("rescale_grad", rescale_grad, reason, "leave it out, or chain optx.scale in front")
     rule = shared_rules.momentum(momentum, use_nesterov)
-    tx = _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
-    return _float32_only(tx, multi_precision=multi_precision)
+    tx = preset(rule, learning_rate, weight_decay, mask, grad_clip)
+    return float32_only(tx, multi_precision=multi_precision)
 
 
 @transformation
@@ -112,8 +103,8 @@ def Adam(
     """
     rule = shared_rules.paddle_adam(beta1, beta2, epsilon, amsgrad)
     lazy = checks.flag("lazy_mode", lazy_mode)
-    tx = _optimizer(rule, learning_rate, weight_decay, mask, grad_clip, lazy=lazy)
-    return _float32_only(tx, multi_precision=multi_precision)
+    tx = preset(rule, learning_rate, weight_decay, mask, grad_clip, lazy=lazy)
+    return float32_only(tx, multi_precision=multi_precision)
 
 
 @transformation
@@ -165,8 +156,8 @@ def AdamW(
         decay="decoupled",
         lazy=checks.flag("lazy_mode", lazy_mode),
     )
-    return _float32_only(
-        in_order(_checked_clip(grad_clip), tx),
+    return float32_only(
+        in_order(checked_clip(grad_clip), tx),
         multi_precision=multi_precision,
         use_lowprecision_moment=use_lowprecision_moment,
     )
@@ -194,7 +185,7 @@ def Adadelta(
         [-0.004, 0.004]
     """
     rule = shared_rules.adadelta(rho, epsilon)
-    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
+    return preset(rule, learning_rate, weight_decay, mask, grad_clip)
 
 
 @transformation
@@ -220,7 +211,7 @@ def Adagrad(
     """
     epsilon = checks.scheduled("epsilon", epsilon)
     rule = rules.adagrad(initial_accumulator_value, epsilon, eps_in_sqrt=False)
-    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True)
+    return preset(rule, learning_rate, weight_decay, mask, grad_clip, lazy_is_exact=True)
 
 
 @transformation
@@ -247,59 +238,10 @@ def RMSProp(
         [-1.0, 1.0]
     """
     rule = shared_rules.rmsprop(rho, epsilon, momentum, centered)
-    return _optimizer(rule, learning_rate, weight_decay, mask, grad_clip)
-
-
-def _optimizer(
-    rule: engine.Rule,
-    learning_rate: Any,
-    weight_decay: Any,
-    mask: Mask | None,
-    grad_clip: Any,
-    *,
-    lazy: bool = False,
-    lazy_is_exact: bool = False,
-) -> Transformation:
-    lazy = lazy or (lazy_is_exact and weight_decay is None)
-    l1 = None
-    if isinstance(weight_decay, Regularizer) and weight_decay.order == 1:
-        l1 = pieces.add_l1_decay(weight_decay.coeff, mask, lazy=lazy)
-        weight_decay = mask = None
-    elif isinstance(weight_decay, Regularizer):
-        # The engine adds it in float32, whereas a piece rounds the sum to the gradient's dtype.
-        weight_decay = weight_decay.coeff
-    rate = checks.scheduled("learning_rate", learning_rate)
-    tx = engine.optimizer(rule, rate, weight_decay=weight_decay, mask=mask, lazy=lazy)
-    return in_order(_checked_clip(grad_clip), l1, tx)
-
-
-def _checked_clip(grad_clip: Any) -> Clip:
-    if isinstance(grad_clip, Regularizer) or not isinstance(grad_clip, Clip):
-        raise TypeError(f"grad_clip is {grad_clip!r}; pass a clip such as ClipGradByNorm(1.0).")
-    return grad_clip
+    return preset(rule, learning_rate, weight_decay, mask, grad_clip)
 
 
 def _mask(decays: Any) -> Callable[[Any], Any]:
     if not callable(decays):
         raise TypeError(f"apply_decay_param_fun is {decays!r}; pass a function of a leaf's path.")
     return trees.mask_where(lambda path, leaf: decays(path))
-
-
-def _float32_only(tx: Transformation, **flags: bool) -> Transformation:
-    """Refuse, at init, flags that do nothing on float32 but would change 16-bit training."""
-    raised = [name for name, value in flags.items() if checks.flag(name, value)]
-    if not raised:
-        return tx
-
-    def init(params: Any) -> Any:
-        for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
-            if is_half(leaf):
-                reason = f"and the parameter at {trees.show(path)} is {leaf.dtype}"
-                remedy = (
-                    "leave it out, which keeps slots in float32, and for master weights keep "
-                    "float32 parameters or wrap the optimizer in optx.kahan"
-                )
-                refuse(raised[0], True, reason, remedy)
-        return tx.init(params)
-
-    return Transformation(init, tx.update)

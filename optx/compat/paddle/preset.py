@@ -1,0 +1,68 @@
+"""The arguments that Paddle's optimizers share."""
+
+from typing import Any, TypeAlias
+
+import optax
+
+from optx import engine, pieces
+from optx.base import checks, trees
+from optx.base.checks import ScalarOrSchedule
+from optx.base.numerics import is_half
+from optx.base.trees import Mask
+from optx.base.values import Transformation
+from optx.compat.arguments import in_order, refuse
+from optx.compat.paddle.pieces import Regularizer
+
+Decay: TypeAlias = ScalarOrSchedule | Regularizer | None
+Clip: TypeAlias = optax.GradientTransformation | None
+
+
+def preset(
+    rule: engine.Rule,
+    learning_rate: Any,
+    weight_decay: Any,
+    mask: Mask | None,
+    grad_clip: Any,
+    *,
+    lazy: bool = False,
+    lazy_is_exact: bool = False,
+) -> Transformation:
+    """clip → penalty → `rule`. `lazy_is_exact` says that a zero gradient changes nothing."""
+    lazy = lazy or (lazy_is_exact and weight_decay is None)
+    l1 = None
+    if isinstance(weight_decay, Regularizer) and weight_decay.order == 1:
+        l1 = pieces.add_l1_decay(weight_decay.coeff, mask, lazy=lazy)
+        weight_decay = mask = None
+    elif isinstance(weight_decay, Regularizer):
+        # The engine adds it in float32, whereas a piece rounds the sum to the gradient's dtype.
+        weight_decay = weight_decay.coeff
+    rate = checks.scheduled("learning_rate", learning_rate)
+    tx = engine.optimizer(rule, rate, weight_decay=weight_decay, mask=mask, lazy=lazy)
+    return in_order(checked_clip(grad_clip), l1, tx)
+
+
+def checked_clip(grad_clip: Any) -> Clip:
+    """`grad_clip`, if it is a transformation or None."""
+    if isinstance(grad_clip, Regularizer) or not isinstance(grad_clip, Clip):
+        raise TypeError(f"grad_clip is {grad_clip!r}; pass a clip such as ClipGradByNorm(1.0).")
+    return grad_clip
+
+
+def float32_only(tx: Transformation, **flags: bool) -> Transformation:
+    """Refuse, at init, flags that do nothing on float32 but would change 16-bit training."""
+    raised = [name for name, value in flags.items() if checks.flag(name, value)]
+    if not raised:
+        return tx
+
+    def init(params: Any) -> Any:
+        for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
+            if is_half(leaf):
+                reason = f"and the parameter at {trees.show(path)} is {leaf.dtype}"
+                remedy = (
+                    "leave it out, which keeps slots in float32, and for master weights keep "
+                    "float32 parameters or wrap the optimizer in optx.kahan"
+                )
+                refuse(raised[0], True, reason, remedy)
+        return tx.init(params)
+
+    return Transformation(init, tx.update)
