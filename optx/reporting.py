@@ -1,6 +1,6 @@
 """Read numbers for a logger, and the weights to evaluate, out of any state."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -39,7 +39,7 @@ def _of_chain(state: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     stages = traits.stages(state)
     for part in stages:
-        _add(found, _of_part(part).items())
+        _add(found, _of_part(part))
     for part in stages:
         if factor := traits.traits_of(part).rate_factor:
             for key in [key for key in found if _kind(key) == "learning_rate"]:
@@ -52,19 +52,20 @@ def _of_part(part: Any) -> dict[str, Any]:
     inside: dict[str, Any] = {}
     for group, state in traits.wrapped(part):
         prefix = "" if group is None else f"{group}/"
-        _add(inside, ((prefix + key, value) for key, value in _of_chain(state).items()))
+        _add(inside, {prefix + key: value for key, value in _of_chain(state).items()})
     found = dict(declared.metrics(part)) if declared.metrics else {}
-    _add(found, (declared.revise(part, inside) if declared.revise else inside).items())
+    _add(found, declared.revise(part, inside) if declared.revise else inside)
     return found
 
 
-def _add(found: dict[str, Any], more: Iterable[tuple[str, Any]]) -> None:
+def _add(found: dict[str, Any], more: Mapping[str, Any]) -> None:
     """Number the keys that `found` has already. Of several steps only the first is kept."""
-    for name, value in more:
+    for name, value in more.items():
+        stem = _unnumbered(name) if _unnumbered(name) in more else name  # Dense_0 is a name.
         key, repeat = name, 1
         while key in found and _kind(name) != "step":
             repeat += 1
-            key = f"{_unnumbered(name)}_{repeat}"
+            key = f"{stem}_{repeat}"
         found.setdefault(key, value)
 
 

@@ -49,9 +49,9 @@ class LogCode:
         even, odd = peak_exponents(_magnitude(x) + (_OCTAVE + (3 << self._shift)), axes)
         larger, smaller = jnp.maximum(even, odd), jnp.minimum(even, odd)
         upper = jnp.maximum(larger - (self._top >> 23), 0)
-        lower = jnp.clip(smaller + ((self._margin - self._middle) >> 23), 0, upper)
         all_zero = smaller <= 1
-        return (upper << 8 | jnp.where(all_zero, upper, lower)).astype(jnp.uint16)
+        lower = jnp.where(all_zero, 255, smaller + ((self._margin - self._middle) >> 23))
+        return (upper << 8 | jnp.clip(lower, 0, upper)).astype(jnp.uint16)
 
     def encode(self, x: jax.Array, scales: jax.Array, bits: jax.Array) -> jax.Array:
         """The codes of float32 `x`. Uniform uint32 `bits` round it without bias."""

@@ -1,11 +1,12 @@
 """Find a model's output layers, by name or else by how the layers' sizes fit together."""
 
 import collections
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from optx.base.layers import Leaf, in_attention, parent, words
+from optx.base.layers import Parameter, in_attention, parent, words
 
 _HEAD = {"head", "classifier", "logits", "unembed", "unembedding", "readout"}
 _AT_THE_ROOT = re.compile("(params/)?(output|output_layer|final_layer)")
@@ -16,7 +17,7 @@ _COLORS = 4  # The most channels that an image has.
 class Linear(NamedTuple):
     """A layer's matrix, with its numbers of input and output features."""
 
-    leaf: Leaf
+    leaf: Parameter
     inputs: int
     outputs: int
     convolution: bool
@@ -29,14 +30,25 @@ class Heads(NamedTuple):
     doubtful: Sequence[str] = ()
 
 
-def is_named_head(leaf: Leaf) -> bool:
-    """Whether the path calls `leaf` an output layer."""
-    named = words(leaf.path) & _HEAD and not words(leaf.path) & {"pre"}
-    return bool(named or _AT_THE_ROOT.fullmatch(leaf.layer)) and not in_attention(leaf)
+def named_heads(layers: Sequence[Parameter]) -> list[str]:
+    """The paths of the `layers` that are called output layers.
+
+    A module that holds all of them is the model, whatever its name.
+    """
+    modules = [re.split("[/.]", parent(x.layer)) for x in layers]
+    alike = (len(set(names)) == 1 for names in zip(*modules, strict=False))
+    shared = len(list(itertools.takewhile(bool, alike)))
+
+    def is_named(leaf: Parameter) -> bool:
+        own = words("/".join(re.split("[/.]", leaf.path)[shared:])) | leaf.label
+        named = own & _HEAD and "pre" not in own
+        return bool(named or _AT_THE_ROOT.fullmatch(leaf.layer)) and not in_attention(leaf)
+
+    return [x.path for x in layers if is_named(x)]
 
 
 def unnamed_heads(
-    layers: Sequence[Linear], tables: Sequence[tuple[int, ...]], unseen: Sequence[Leaf]
+    layers: Sequence[Linear], tables: Sequence[tuple[int, ...]], unseen: Sequence[Parameter]
 ) -> Heads:
     """The output layers among `layers`, given the embeddings' shapes and other groups' layers."""
     repeats = collections.defaultdict(set)
@@ -89,7 +101,7 @@ def _onto_vocabulary(shaped: list[Linear], layers: Sequence[Linear]) -> Heads:
     return Heads(certain=_paths([last])) if certain else Heads(doubtful=_paths(shaped))
 
 
-def _could_be_head(leaf: Leaf) -> bool:
+def _could_be_head(leaf: Parameter) -> bool:
     dense = len(leaf.shape or ()) == 2 and not leaf.stacked
     return dense and not in_attention(leaf) and not words(leaf.path) & _HIDDEN
 
@@ -121,7 +133,7 @@ def _after_the_first(layers: Sequence[Linear]) -> Sequence[Linear]:
     return layers
 
 
-def _may_follow(other: Leaf, leaf: Leaf) -> bool:
+def _may_follow(other: Parameter, leaf: Parameter) -> bool:
     same_series = _without_numbers(other.path) == _without_numbers(leaf.path)
     return _order(other) > _order(leaf) if same_series else _depth(other) <= _depth(leaf)
 
@@ -131,11 +143,11 @@ def _outermost(layers: list[Linear]) -> list[Linear]:
     return [x for x in layers if _depth(x.leaf) == least]
 
 
-def _depth(leaf: Leaf) -> int:
+def _depth(leaf: Parameter) -> int:
     return len(re.findall("[/.]", leaf.layer))
 
 
-def _order(leaf: Leaf) -> str:
+def _order(leaf: Parameter) -> str:
     """A key that sorts Dense_10 after Dense_9."""
     return re.sub(r"\d+", lambda number: number[0].zfill(9), leaf.path)
 

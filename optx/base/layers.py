@@ -18,7 +18,7 @@ _NORM = {"norm", "layernorm", "rmsnorm", "ln", "bn"}
 _GAIN = {"scale", "gain", "gamma", "beta"}
 
 
-class Leaf(NamedTuple):
+class Parameter(NamedTuple):
     """What can be known about a parameter without its values.
 
     Attributes:
@@ -69,13 +69,13 @@ def words(text: str) -> frozenset[str]:
     return frozenset(word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text))
 
 
-def in_attention(leaf: Leaf) -> bool:
+def in_attention(leaf: Parameter) -> bool:
     """Whether the path puts `leaf` in an attention layer."""
     named = leaf.label & (_INTO_HEADS | _FUSED) and "head" not in leaf.label
     return bool(named or words(leaf.path) & _ATTENTION)
 
 
-def elementwise_kind(leaf: Leaf) -> str | None:
+def elementwise_kind(leaf: Parameter) -> str | None:
     """What `leaf` is, if its name or shape says that it is no linear map."""
     shape = leaf.shape
     if shape is not None and len(shape) < 2:
@@ -96,7 +96,7 @@ def elementwise_kind(leaf: Leaf) -> str | None:
     return None
 
 
-def axes_of(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, ...] | None:
+def axes_of(leaf: Parameter, model: Sequence[Parameter]) -> tuple[str, ...] | None:
     """What each axis of one layer of `leaf` counts, or None if its path and shape don't tell."""
     shape = leaf.shape or ()
     rank = len(shape)
@@ -120,19 +120,19 @@ def axes_of(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, ...] | None:
     return onto_one_axis if _has_square_window(leaf) and not in_attention(leaf) else None
 
 
-def _onto_one_axis(leaf: Leaf, rank: int) -> tuple[str, ...]:
+def _onto_one_axis(leaf: Parameter, rank: int) -> tuple[str, ...]:
     inputs = (IN,) * (rank - 1)
     return (OUT, *inputs)[:rank] if leaf.outputs_first else (*inputs, OUT)[:rank]
 
 
-def _bias_shape(leaf: Leaf, model: Sequence[Leaf]) -> tuple[int, ...] | None:
+def _bias_shape(leaf: Parameter, model: Sequence[Parameter]) -> tuple[int, ...] | None:
     if leaf.name not in ("kernel", "weight"):
         return None
     path = leaf.path.removesuffix(leaf.name) + "bias"
     return next((other.shape for other in model if other.path == path), None)
 
 
-def _looks_stacked(leaf: Leaf, model: Sequence[Leaf]) -> bool:
+def _looks_stacked(leaf: Parameter, model: Sequence[Parameter]) -> bool:
     """Whether `leaf` seems to have an axis of layers that nobody declared."""
     if "linear" in words(leaf.owner):
         return True
@@ -143,7 +143,7 @@ def _looks_stacked(leaf: Leaf, model: Sequence[Leaf]) -> bool:
     return any(x.name in ("bias", "scale") for x in stack_around(leaf, model)[1])
 
 
-def stack_around(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, list[Leaf]]:
+def stack_around(leaf: Parameter, model: Sequence[Parameter]) -> tuple[str, list[Parameter]]:
     """The pattern and leaves of the largest module round `leaf` that may have been mapped.
 
     Mapping a module gives every leaf in it the same first axis, biases and gains included.
@@ -161,7 +161,7 @@ def stack_around(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, list[Leaf]]:
     return largest
 
 
-def _attention_axes(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, ...] | None:
+def _attention_axes(leaf: Parameter, model: Sequence[Parameter]) -> tuple[str, ...] | None:
     """Tell (width, heads, size) and (heads, size, width) from each other and from a stack."""
     first, middle, last = leaf.shape or ()
     beside = [
@@ -185,7 +185,7 @@ def _attention_axes(leaf: Leaf, model: Sequence[Leaf]) -> tuple[str, ...] | None
     return (IN, IN, OUT) if out_of and first * middle == last else None
 
 
-def _has_square_window(leaf: Leaf) -> bool:
+def _has_square_window(leaf: Parameter) -> bool:
     shape = leaf.shape or ()
     window, channels = (shape[2:], shape[:2]) if leaf.outputs_first else (shape[:-2], shape[-2:])
     return len(window) > 1 and len(set(window)) == 1 and window[0] <= max(channels)

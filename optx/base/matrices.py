@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from optx.base import heads, layers, trees
-from optx.base.layers import IN, OUT, STACK, Leaf
+from optx.base.layers import IN, OUT, STACK, Parameter
 from optx.base.numerics import is_inexact
 
 Overrides: TypeAlias = Mapping[str, str | int]
@@ -70,7 +70,7 @@ class View:
         return sizes, [[i for i, axis in enumerate(axes) if axis == role] for role in roles]
 
 
-class _Treatment(NamedTuple):
+class _Verdict(NamedTuple):
     view: View | None
     reason: str = ""
 
@@ -135,7 +135,7 @@ def describe(
 
 def _treatments(
     params: Any, stacked: trees.Patterns | None, matrices: Overrides | None, others: bool
-) -> tuple[_Treatment, ...]:
+) -> tuple[_Verdict, ...]:
     paths, values, _ = trees.flatten(params)
     masked = trees.masked_paths(params)
     overrides = dict(checked_overrides(matrices))
@@ -144,8 +144,8 @@ def _treatments(
     in_stack, model = trees.stacked_leaves(stacked, params), []
     for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=True):
         shape = np.shape(x)[is_stacked:] if is_inexact(x) else None
-        model.append(Leaf(path, shape, is_stacked, owner))
-    model += [Leaf(path, None) for path in masked]
+        model.append(Parameter(path, shape, is_stacked, owner))
+    model += [Parameter(path, None) for path in masked]
     choices = tuple(None if i is None else [*overrides.values()][i] for i in matched)
     return _decide(tuple(model), choices, others)[: len(paths)]
 
@@ -164,33 +164,33 @@ def _owners(tree: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _decide(
-    model: tuple[Leaf, ...], choices: tuple[str | int | None, ...], others: bool
-) -> tuple[_Treatment, ...]:
+    model: tuple[Parameter, ...], choices: tuple[str | int | None, ...], others: bool
+) -> tuple[_Verdict, ...]:
     chosen = {leaf.path for leaf, choice in zip(model, choices, strict=True) if choice}
     kinds = _elementwise_kinds(model, chosen) if others else {}
     treatments = []
     for leaf, choice in zip(model, choices, strict=True):
         if leaf.shape is None:
-            treatments.append(_Treatment(None))
+            treatments.append(_Verdict(None))
         elif choice == "adamw" and not others:
             raise ValueError(
                 f"matrices gives 'adamw' for {trees.show(leaf.path)}, but this rule takes only "
                 "matrices; give the Rule an `otherwise`, or put the leaf in another group."
             )
         elif choice == "adamw":
-            treatments.append(_Treatment(None, "as asked"))
+            treatments.append(_Verdict(None, "as asked"))
         elif choice is None and leaf.path in kinds:
-            treatments.append(_Treatment(None, kinds[leaf.path]))
+            treatments.append(_Verdict(None, kinds[leaf.path]))
         else:
-            treatments.append(_Treatment(_view(leaf, choice, model)))
+            treatments.append(_Verdict(_view(leaf, choice, model)))
     return tuple(treatments)
 
 
-def _elementwise_kinds(model: Sequence[Leaf], chosen: set[str]) -> dict[str, str]:
+def _elementwise_kinds(model: Sequence[Parameter], chosen: set[str]) -> dict[str, str]:
     """The paths of the leaves that aren't hidden matrices, with what they are."""
     kinds = {x.path: kind for x in model if (kind := layers.elementwise_kind(x))}
     maps = [x for x in model if x.path not in kinds]
-    found = [x.path for x in maps if heads.is_named_head(x)]
+    found = heads.named_heads(maps)
     if not found:
         seen = [x for x in model if x.shape and 0 not in x.shape]
         tables = [x.shape or () for x in seen if kinds.get(x.path) == "an embedding"]
@@ -207,7 +207,7 @@ def _elementwise_kinds(model: Sequence[Leaf], chosen: set[str]) -> dict[str, str
     return kinds | dict.fromkeys(found, "the output head")
 
 
-def _linear(leaf: Leaf, model: Sequence[Leaf]) -> heads.Linear | None:
+def _linear(leaf: Parameter, model: Sequence[Parameter]) -> heads.Linear | None:
     axes, shape = layers.axes_of(leaf, model), leaf.shape or ()
     if axes is None:
         return None
@@ -218,7 +218,7 @@ def _linear(leaf: Leaf, model: Sequence[Leaf]) -> heads.Linear | None:
     return heads.Linear(leaf, math.prod(inputs), math.prod(outputs), convolution=False)
 
 
-def _view(leaf: Leaf, choice: str | int | None, model: Sequence[Leaf]) -> View:
+def _view(leaf: Parameter, choice: str | int | None, model: Sequence[Parameter]) -> View:
     shape = leaf.shape or ()
     where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
     if isinstance(choice, str) and choice != "matrix":
@@ -243,7 +243,7 @@ def _view(leaf: Leaf, choice: str | int | None, model: Sequence[Leaf]) -> View:
     return View((STACK,) * leaf.stacked + axes, parts)
 
 
-def _unsettled(leaf: Leaf, where: str, model: Sequence[Leaf]) -> str:
+def _unsettled(leaf: Parameter, where: str, model: Sequence[Parameter]) -> str:
     rank = len(leaf.shape or ())
     layout = " ".join([STACK] * (rank - 2) + [IN, OUT])
     pattern, _ = layers.stack_around(leaf, model)

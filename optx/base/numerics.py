@@ -48,6 +48,11 @@ def abs_sq(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+def alignment(a: jax.Array, b: jax.Array) -> jax.Array:
+    """sign(a)·sign(b), which a·b could lose to underflow; for complex numbers, a cosine."""
+    return (jnp.sign(a) * jnp.sign(b).conj()).real
+
+
 @jax.custom_jvp
 def safe_sqrt(x: jax.Array) -> jax.Array:
     """√x, with slope 0 instead of infinity at 0."""

@@ -21,8 +21,9 @@ def peak_exponents(words: jax.Array, axes: tuple[int, ...]) -> list[jax.Array]:
     along, local = max(axes, key=lambda axis: words.shape[axis]), is_local(words)
 
     def by_parity(x: jax.Array) -> list[jax.Array]:
-        odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1
-        return [jnp.where(odd == side, x, 0).max(axes, keepdims=True, initial=0) for side in (0, 1)]
+        odd = lax.broadcasted_iota(jnp.int32, x.shape, along) & 1 == 1
+        halves = jnp.where(odd, 0, x), jnp.where(odd, x, 0)
+        return [half.max(axes, keepdims=True, initial=0) for half in halves]
 
     def directly(words: jax.Array) -> list[jax.Array]:
         return [peak >> 23 for peak in by_parity(words)]

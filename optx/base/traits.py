@@ -17,19 +17,20 @@ Kind = TypeVar("Kind", bound=type)
 
 
 class SlotTraits(NamedTuple):
-    """One slot of a rule: whether its tree mirrors the parameters, and `Slot.meaning`."""
+    """One slot of a rule: whether its tree mirrors the parameters, and what its `Slot` says."""
 
     name: str
     mirrors: bool
     meaning: str | None
+    nonnegative: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
     """The arguments of `declare`, which describes them."""
 
-    native: bool = True
-    scope: str | None = "element"
+    native: bool = False
+    scope: str | None = None
     lazy: bool = False
     gated: bool = False
     delays: bool = False
@@ -52,7 +53,7 @@ def _count(state: Any) -> dict[str, Any]:
     return {"step": state.count} if "count" in getattr(state, "_fields", ()) else {}
 
 
-FOREIGN = Traits(native=False, scope=None, inner=None, buffers=None, metrics=_count)
+FOREIGN = Traits(inner=None, buffers=None, metrics=_count)
 """What is assumed of a state that declares nothing. None stands for "any field"."""
 
 
@@ -70,8 +71,8 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
 
     | Trait | Default | Meaning |
     |---|---|---|
-    | `native` | True | It takes None, sparse and 16-bit gradients as they are |
-    | `scope` | "element" | "row", "matrix" or "tensor" if joining leaves changes the result |
+    | `native` | False | It takes None, sparse and 16-bit gradients as they are |
+    | `scope` | None | "element" if leaves may be joined; else "row", "matrix" or "tensor" |
     | `lazy` | False | It acts on only the listed rows, so rows must stay sparse |
     | `gated` | False | It reads the gate among its extra arguments |
     | `delays` | False | An update may come on a later call than its gradient |
@@ -108,6 +109,10 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
         return kind
 
     return register
+
+
+declare_own = functools.partial(declare, native=True, scope="element")
+"""`declare`, with the defaults that hold for nearly all of optx's states."""
 
 
 def redeclared(kind: Kind, **changes: Any) -> Kind:
@@ -196,6 +201,20 @@ def evaluated(state: Any, params: Any) -> Any:
     return params
 
 
+def _schedule_free_point(state: Any, params: Any) -> Any:
+    """Optax's own function, on the leaves that the optimizer has if it is one group's."""
+
+    def point(z: Any, param: Any) -> Any:
+        if is_absent(z):
+            return param
+        return optax.contrib.schedule_free_eval_params(state._replace(z=z), param)
+
+    def is_absent(z: Any) -> bool:
+        return z is None or isinstance(z, optax.MaskedNode)
+
+    return jax.tree.map(point, state.z, params, is_leaf=is_absent)
+
+
 def _injected_rate(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
     rate = state.hyperparams.get("learning_rate")
     return inside if rate is None else {"learning_rate": rate} | inside
@@ -211,7 +230,7 @@ _STOCK: dict[type, dict[str, Any]] = {
     optax.LookaheadState: {"own_shapes": True},
     optax.contrib.DifferentiallyPrivateAggregateState: {"own_shapes": True},
     optax.contrib.ReduceLROnPlateauState: {"rate_factor": lambda state: state.scale},
-    optax.contrib.ScheduleFreeState: {"evaluate": optax.contrib.schedule_free_eval_params},
+    optax.contrib.ScheduleFreeState: {"evaluate": _schedule_free_point},
 }
 for _kind, _known in _STOCK.items():
     declare(**vars(FOREIGN) | _known)(_kind)

@@ -118,15 +118,15 @@ def build(
 
 
 def _check_updates_may_be_scaled(chain: Chain, groups: "Groups | None") -> None:
+    """Refuse an optimizer that follows the weights, and would miss a later change of its steps."""
     chains = filter(None, groups.chains.values()) if groups else [chain]
     for made in (made for inner in chains for made in inner.calls):
+        section, reason = Entry(made.path, None), "that would miss what scale_by_path does"
+        if "schedule_free" in made.name:
+            raise section.child("name", made.name).refusal(f"{reason}; use groups instead")
         for key, instead in {"multi_precision": "kahan", "use_ema": "average_weights"}.items():
             if made.arguments.get(key):
-                raise (
-                    Entry(made.path, None)
-                    .child(key, True)
-                    .refusal(f"that would miss what scale_by_path does; use {instead} instead")
-                )
+                raise section.child(key, True).refusal(f"{reason}; use {instead} instead")
 
 
 def run_of(epochs: int | None, step_each_epoch: int | None, epoch_num: Entry | None = None) -> Run:
@@ -154,11 +154,8 @@ class Groups(NamedTuple):
         """The groups under `listed`. The rest of the section, `shared`, is for the other leaves."""
         if not isinstance(listed.value, dict):
             raise listed.refusal("give a mapping from each pattern to a section, or to frozen")
-        patterns, chains, unused = (
-            {},
-            {},
-            {k: v for k, v in shared.entries.items() if k not in shared.shared},
-        )
+        patterns, chains = {}, {}
+        unused = {k: v for k, v in shared.entries.items() if k not in shared.shared}
         for key, value in listed.value.items():
             key = str(key) if isinstance(key, int) else key
             if not trees.is_patterns(key):
@@ -200,12 +197,12 @@ class Groups(NamedTuple):
         live = {DEFAULT, *self.chains} - {name for name, c in self.chains.items() if c is None}
 
         def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-            leaves, treedef = line_up(updates, params)
-            grads = self.only(live, treedef.unflatten([leaf.as_passed for leaf in leaves]))
+            leaves, places = line_up(updates, params)
+            grads = self.only(live, places.unflatten([leaf.as_passed for leaf in leaves]))
             own = None if params is None else self.only(live, params)
             steps, state = tx.update(grads, state, own, **extra)
-            pairs = zip(leaves, treedef.flatten(steps), strict=True)
-            return treedef.unflatten([x.no_update() if s is None else s for x, s in pairs]), state
+            pairs = zip(leaves, places.flatten(steps), strict=True)
+            return places.unflatten([x.no_update() if s is None else s for x, s in pairs]), state
 
         return Transformation(lambda params: tx.init(self.only(live, params)), update)
 

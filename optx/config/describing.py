@@ -205,13 +205,22 @@ def _data(value: Any, params: Any) -> Any:
             taken = trees.selected(argument.result, params)
             data["arguments"][key]["leaves"] = _paths(params, taken)
     if "matrices" in value.arguments and params is not None:
-        data["treatments"] = _treatments(value.arguments, params)
+        data |= _treatments(value.arguments, params)
     return data
 
 
-def _treatments(arguments: dict[str, Any], params: Any) -> dict[str, str]:
-    texts = matrices.describe(params, stacked=arguments["stacked"], matrices=arguments["matrices"])
-    return {path: x for path, x in zip(trees.flatten(params).paths, texts, strict=True) if x}
+def _treatments(arguments: dict[str, Any], params: Any) -> dict[str, Any]:
+    rule = arguments.get("rule")  # The named matrix optimizers all have a rule for other leaves.
+    if rule is not None and rule.scope != "matrix":
+        return {}
+    texts = matrices.describe(
+        params,
+        stacked=arguments["stacked"],
+        matrices=arguments["matrices"],
+        others=rule is None or rule.otherwise is not None,
+    )
+    pairs = zip(trees.flatten(params).paths, texts, strict=True)
+    return {"treatments": {path: text for path, text in pairs if text}}
 
 
 def _group(groups: Groups, name: str, params: Any) -> dict[str, Any]:

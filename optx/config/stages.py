@@ -108,6 +108,8 @@ def optimizer(section: Section, run: Run, other_keys: tuple[str, ...]) -> Chain:
     keys = ("lr", *DECAY_KEYS, *CLIP_KEYS, "pack", *other_keys)
     if _takes_exemptions(target):
         keys += EXEMPTION_KEYS
+    if "stacked" in section.shared and _stacks_only_if_cautious(target, section):
+        given["stacked"] = None  # It is the clip's.
     made = calls.call(target, section, run, given | decay, keys)
     if penalty:
         _check_penalty_can_go_first(made, penalty)
@@ -118,6 +120,12 @@ def optimizer(section: Section, run: Run, other_keys: tuple[str, ...]) -> Chain:
     tx = in_order(made.result, record_rate(rate.result) if is_stock else None)
     chain = Chain(tx, [made], rate).inside(wrappers.pack, packing, run)
     return chain.after(penalty).after(front)
+
+
+def _stacks_only_if_cautious(target: Target, section: Section) -> bool:
+    """Whether `target` is elementwise as configured, though `cautious` would make it use layers."""
+    cautious, keys = section.entries.get("cautious"), target.parameters
+    return "cautious" in keys and "matrices" not in keys and not (cautious and cautious.flag())
 
 
 def _paddleocr_specials(target: Target, section: Section) -> None:

@@ -51,11 +51,13 @@ class Gate:
             path: all_of([self.keep_leaf.get(path), flag])
             for path, flag in (keep_leaf or {}).items()
         }
-        return self.with_flags(all_of([self.keep, keep]), self.keep_leaf | flags)
+        gate = self.with_leaves(self.keep_leaf | flags)
+        gate.keep = all_of([self.keep, keep])
+        return gate
 
-    def with_flags(self, keep: Any, keep_leaf: Mapping[str, Any]) -> "Gate":
-        """A gate with other flags, whose parts answer to this one's wrapper too."""
-        gate = Gate(keep, keep_leaf)
+    def with_leaves(self, keep_leaf: Mapping[str, Any]) -> "Gate":
+        """A gate with other flags for the leaves, whose parts answer to this one's wrapper too."""
+        gate = Gate(self.keep, keep_leaf)
         gate._settled = self._settled
         return gate
 

@@ -11,11 +11,16 @@ from optx.base.numerics import is_inexact, real_dtype, wide_dtype
 from optx.base.placement import replicated, zero_count
 from optx.base.traits import SlotTraits, redeclared
 from optx.engine.decay import value_at
-from optx.engine.gradients import (
-    per_leaf_shape,
-)
+from optx.engine.gradients import per_leaf_shape
+from optx.engine.rule import RATE_INSIDE, Slot
 from optx.engine.settings import Settings
-from optx.engine.state import Evaluate, RuleState, SlotTable
+from optx.engine.state import (
+    Evaluate,
+    RuleState,
+    SlotTable,
+    restore_slots,
+    restore_slots_and_counts,
+)
 
 
 def initial_state(settings: Settings, params: Any) -> RuleState:
@@ -55,21 +60,33 @@ def _outline(settings: Settings, state: RuleState) -> RuleState:
 
 
 def _state_type(settings: Settings) -> type[RuleState]:
-    slots = settings.rule.all_slots
-    scope = settings.rule.scope if settings.rule.declares_scope else None
-    by_tensor = settings.mask is not None or settings.cautious or settings.state_dtype == jnp.int8
-    if scope == "element" and any(slot.shape for slot in slots.values()):
-        scope = None  # Scalars may be shared by a whole buffer, but other shapes may not.
-    if settings.rule.scope == "element" and by_tensor:
-        scope = "tensor"
+    rule, has_rate = settings.rule, settings.learning_rate is not None
+
+    def traits(name: str, slot: Slot) -> SlotTraits:
+        meaning = None if slot.meaning == RATE_INSIDE and not has_rate else slot.meaning
+        return SlotTraits(name, slot.shape is None, meaning, slot.nonnegative)
+
     return redeclared(
         RuleState,
-        scope=scope,
+        scope=_packing_scope(settings),
         lazy=settings.lazy,
-        has_rate=settings.learning_rate is not None,
-        slots=tuple(SlotTraits(k, s.shape is None, s.meaning) for k, s in sorted(slots.items())),
-        evaluate=settings.rule.evaluate and Evaluate(settings.rule.evaluate),
+        has_rate=has_rate,
+        slots=tuple(traits(name, slot) for name, slot in sorted(rule.all_slots.items())),
+        evaluate=rule.evaluate and Evaluate(rule.evaluate),
+        restore_leaves=restore_slots if settings.shared_count else restore_slots_and_counts,
     )
+
+
+def _packing_scope(settings: Settings) -> str | None:
+    """The scope of the whole optimizer, or None where `pack` has to find it out."""
+    rule = settings.rule
+    if rule.scope != "element":
+        return rule.scope
+    if settings.mask is not None or settings.cautious or settings.state_dtype == jnp.int8:
+        return "tensor"
+    # A whole buffer may share a slot that is one number, but no other shape.
+    has_shapes = any(slot.shape for slot in rule.slots.values())
+    return "element" if rule.declares_scope and not has_shapes else None
 
 
 def refilled(settings: Settings, state: RuleState, params: Any) -> RuleState:

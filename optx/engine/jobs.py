@@ -9,10 +9,7 @@ import jax
 from optx.base.numerics import dtype_of, wide_dtype
 from optx.engine.batches import step_batch
 from optx.engine.decay import value_at
-from optx.engine.gradients import (
-    Leaf,
-    missing_params,
-)
+from optx.engine.gradients import Leaf, missing_params
 from optx.engine.layout import Treatment
 from optx.engine.leaf import Inputs, Outputs, Plan, Shared, step_elements
 from optx.engine.rule import Rule
@@ -50,12 +47,12 @@ def run_jobs(
     plans = {id(rule): _plan(settings, rule, shared, count) for rule in rules}
     for batch in batches.values():
         first = batch[0]
-        plan, shared = plans[id(first.treatment.rule)]
+        plan, own_shared = plans[id(first.treatment.rule)]
         plan = plan._replace(lazy=first.treatment.lazy, stacked=first.treatment.stacked)
         if first.treatment.rule is settings.rule:
             plan = plan._replace(constants=tuple(dict(plan.constants + first.flags).items()))
         try:
-            outputs = _step(plan, shared, batch)
+            outputs = _step(plan, own_shared, batch)
         except MissingParamsError:
             reader = "This rule" if settings.weight_decay is None else "Weight decay"
             raise missing_params(first.leaf, reader) from None
@@ -80,7 +77,7 @@ def _plan(settings: Settings, rule: Rule, shared: Shared, count: jax.Array) -> t
         tuple((k, dataclasses.replace(v, initial=0.0)) for k, v in rule.slots.items()),
         tuple((name, value) for name, value in values.items() if name not in arrays),
         rule.applies_rate,
-        settings.decay,
+        None if rule.applies_decay else settings.decay,
         settings.lazy,
         settings.cautious,
         settings.cautious_decay,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.base.fences import Index
-from optx.base.numerics import real_dtype, wide_dtype, widen
+from optx.base.numerics import alignment, real_dtype, wide_dtype, widen
 from optx.base.rows import IndexedSlices, densified, take_rows
 from optx.base.storage import Stored
 from optx.engine.rule import Slot
@@ -24,7 +24,8 @@ class Plan(NamedTuple):
     slots: tuple[tuple[str, Slot], ...]
     constants: tuple[tuple[str, Any], ...]
     applies_rate: bool
-    decay: str
+    decay: str | None
+    """How the engine applies the weight decay; None if the rule does."""
     lazy: bool
     cautious: bool
     cautious_decay: bool
@@ -108,7 +109,7 @@ class OpenLeaf:
         if self.weight_decay is not None and plan.decay in ("decoupled", "unscaled"):
             decay = self.weight_decay * self.step.param
             if plan.cautious_decay:
-                decay = jnp.where(_alignment(direction, self.step.param) >= 0, decay, 0)
+                decay = jnp.where(alignment(direction, self.step.param) >= 0, decay, 0)
         if decay is not None and plan.decay == "decoupled":
             update = update + (self.step.rate * decay if plan.applies_rate else decay)
         if self.rate is not None:
@@ -124,12 +125,7 @@ class OpenLeaf:
 
 
 def _cautious(direction: jax.Array, g: jax.Array, stacked: bool) -> jax.Array:
-    agrees = _alignment(direction, g) > 0
+    agrees = alignment(direction, g) > 0
     axes = tuple(range(1 if stacked else 0, g.ndim))
     share = agrees.mean(axes, dtype=real_dtype(g.dtype), keepdims=True)
     return jnp.where(agrees, direction, 0) / jnp.maximum(share, 1e-3)
-
-
-def _alignment(a: jax.Array, b: jax.Array) -> jax.Array:
-    """The sign of a·b, which the product itself could lose to underflow."""
-    return (jnp.sign(a) * jnp.sign(b).conj()).real

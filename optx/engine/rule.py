@@ -14,6 +14,9 @@ from optx.base import checks, values
 Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
 Rounding: TypeAlias = Literal["dithered", "nearest", "precise"]
 
+RATE_INSIDE = "rate inside"
+"""The `Slot.meaning` of a momentum buffer that holds steps, already times the rate."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -86,10 +89,13 @@ class Rule:
         idle_steps: The number of a leaf's first steps that neither move nor decay it.
         applies_rate: Whether `update` multiplies by `step.rate` itself, as rules do that keep the
             rate inside a momentum buffer.
+        applies_decay: Whether `update` applies `step.weight_decay` itself, so that the optimizer
+            doesn't.
         evaluate: `evaluate(param, **slots)` gives the weight for `optx.eval_params`, if that isn't
             the one that is trained.
         **hyperparameters: Passed on to `update`. A callable is a schedule, and arrives as its
-            value at the 0-based step. Anything but an array must be hashable.
+            value at the 0-based step. Anything but an array must be hashable. If `update` has an
+            argument that is named like an option above, it gets that option's value instead.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -109,29 +115,59 @@ class Rule:
         scope: Scope | None = None,
         otherwise: "Rule | None" = None,
         first: Callable[..., jax.Array] | None = None,
-        coarse: bool = False,
-        idle_steps: int = 0,
+        coarse: bool | None = None,
+        idle_steps: int | None = None,
         applies_rate: bool = False,
+        applies_decay: bool | None = None,
         evaluate: Callable[..., jax.Array] | None = None,
         **hyperparameters: Any,
     ) -> None:
+        options: dict[str, Any] = {
+            "scope": scope,
+            "otherwise": otherwise,
+            "first": first,
+            "coarse": coarse,
+            "idle_steps": idle_steps,
+            "applies_decay": applies_decay,
+            "evaluate": evaluate,
+        }
+        for name, argument in _own_arguments(update).items():
+            if name in options and (
+                options[name] is not None or argument.default is argument.empty
+            ):
+                hyperparameters[name] = options.pop(name)
         _check_function("update", update, hyperparameters)
-        if first is not None:
-            _check_function("first", first, hyperparameters)
-        if (first or coarse) and scope != "matrix":
-            raise ValueError(f"scope is {scope!r}, but first and coarse are for 'matrix' rules.")
         if not isinstance(slots, Mapping | None):
             raise TypeError(f"slots is {slots!r}; map names to initial values, as in {{'mu': 0}}.")
         self.update = update
         self.slots = {name: _as_slot(name, slot) for name, slot in (slots or {}).items()}
+        self.applies_rate = checks.flag("applies_rate", applies_rate)
+        self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
+        self._set_options(**{name: x for name, x in options.items() if x is not None})
+
+    def _set_options(
+        self,
+        scope: Scope | None = None,
+        otherwise: "Rule | None" = None,
+        first: Callable[..., jax.Array] | None = None,
+        coarse: bool = False,
+        idle_steps: int = 0,
+        applies_decay: bool = False,
+        evaluate: Callable[..., jax.Array] | None = None,
+    ) -> None:
+        if first is not None:
+            _check_function("first", first, self.hyperparameters)
+        if (first or coarse) and scope != "matrix":
+            raise ValueError(f"scope is {scope!r}, but first and coarse are for 'matrix' rules.")
+        if not (evaluate is None or callable(evaluate)):
+            raise TypeError(f"evaluate is {evaluate!r}; pass a function of (param, **slots).")
         self.scope = "element" if scope is None else checks.choice("scope", scope, get_args(Scope))
         self.declares_scope = scope is not None
         self.otherwise = None if otherwise is None else self._checked_otherwise(otherwise)
         self.first, self.coarse = first, checks.flag("coarse", coarse)
         self.idle_steps = checks.whole("idle_steps", idle_steps, 0)
-        self.applies_rate = checks.flag("applies_rate", applies_rate)
+        self.applies_decay = checks.flag("applies_decay", applies_decay)
         self.evaluate = evaluate
-        self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
 
     @property
     def all_slots(self) -> dict[str, Slot]:
@@ -150,6 +186,11 @@ class Rule:
             raise TypeError(
                 f"otherwise is {other!r} in a rule of scope {self.scope!r}; give a rule of scope "
                 "'matrix' an elementwise rule, such as optx.rules.adam()."
+            )
+        if other.evaluate:
+            raise ValueError(
+                f"otherwise is {other!r}, whose evaluate would be lost; give those leaves an "
+                "optimizer of their own with optx.groups."
             )
         for name in self.slots.keys() & other.slots.keys():
             if (self.slots[name].shape is None) != (other.slots[name].shape is None):
@@ -171,6 +212,12 @@ class Rule:
         options = ", ".join(f"{k}={v!r}" for k, v in (given | self.hyperparameters).items())
         name = getattr(self.update, "__name__", self.update)
         return f"optx.Rule({name}, {list(self.slots)}, {options})"
+
+
+def _own_arguments(update: Any) -> dict[str, inspect.Parameter]:
+    """The arguments of `update` after g, slots and step."""
+    arguments = inspect.signature(update).parameters if callable(update) else {}
+    return dict(list(arguments.items())[3:])
 
 
 def _check_function(name: str, function: Any, hyperparameters: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optx.base import storage, trees
 from optx.base.numerics import wide_dtype
 from optx.base.storage import Stored
-from optx.base.traits import declare, redeclared, traits_of
+from optx.base.traits import declare_own, redeclared, traits_of
 
 
 def _metrics(state: Any) -> dict[str, jax.Array]:
@@ -18,18 +18,32 @@ def _metrics(state: Any) -> dict[str, jax.Array]:
     return {"step": state.count, **rate}
 
 
-def _restore_leaves(new: Any, old: Any, keep: Mapping[str, jax.Array]) -> Any:
-    table, before, counts = SlotTable(new), SlotTable(old), new.leaf_counts
-    for place, (position, path) in enumerate(table.trained()):
-        if path in keep:
-            select = functools.partial(jnp.where, keep[path])
+def restore_slots(new: Any, old: Any, keep: Mapping[str, Any]) -> Any:
+    """The trait `restore_leaves`, where a leaf's count advances with or without a gradient."""
+    table, before = SlotTable(new), SlotTable(old)
+    for position, path in table.trained(list(keep)):
+        if keep.get(path, True) is not True:
             both = table.read(position, path), before.read(position, path)
+            select = functools.partial(jnp.where, keep[path])
             table.write(position, path, jax.tree.map(select, *both))
-            counts = counts.at[place].set(select(counts[place], old.leaf_counts[place]))
-    return table.state()._replace(leaf_counts=counts)
+    return table.state()
 
 
-@declare(gated=True, buffers=("slots", "scales"), metrics=_metrics, restore_leaves=_restore_leaves)
+def restore_slots_and_counts(new: Any, old: Any, keep: Mapping[str, Any]) -> Any:
+    """The trait `restore_leaves`."""
+    paths = [path for _, path in SlotTable(new).trained(list(keep))] or list(keep)
+    counts = new.leaf_counts
+    if counts.shape == (len(paths),):  # With no slots, nothing else tells whose counts they are.
+        counts = jnp.where(jnp.array([keep.get(x, True) for x in paths]), counts, old.leaf_counts)
+    return restore_slots(new, old, keep)._replace(leaf_counts=counts)
+
+
+@declare_own(
+    gated=True,
+    buffers=("slots", "scales"),
+    metrics=_metrics,
+    restore_leaves=restore_slots_and_counts,
+)
 class RuleState(NamedTuple):
     """The state of every optimizer and `scale_by_*` piece."""
 
@@ -61,15 +75,13 @@ class SlotTable:
         self._by_path = {name: dict(state.slots[name]) for name in by_path}
         self._scales = {name: dict(arrays) for name, arrays in state.scales.items()}
 
-    def trained(self) -> list[tuple[int, str]]:
-        """The position and path of each leaf that has a params-shaped slot."""
-        held = {
-            (position, flat.paths[position])
-            for flat in self._mirrors.values()
-            for position, leaf in enumerate(flat.leaves)
-            if leaf is not None
-        }
-        return sorted(held)
+    def trained(self, paths: list[str]) -> list[tuple[int, str]]:
+        """The position and path of each leaf that has slots.
+
+        `paths` are those of the parameters. They give the order if no slot mirrors them.
+        """
+        paths = next((flat.paths for flat in self._mirrors.values()), paths)
+        return [(position, x) for position, x in enumerate(paths) if self.read(position, x)]
 
     def read(self, position: int, path: str) -> dict[str, Stored]:
         """The slots that the leaf has."""
@@ -110,7 +122,7 @@ class Evaluate(NamedTuple):
         paths, leaves, treedef = trees.flatten(params)
         positions = {path: position for position, path in enumerate(paths)}
         table = SlotTable(state)
-        for own_position, path in table.trained():
+        for own_position, path in table.trained(paths):
             if path not in positions:
                 raise ValueError(
                     f"params has no leaf at {trees.show(path)}; pass the tree that was trained. "

@@ -13,7 +13,7 @@ from optx.engine.slots import checked_dtype
 from optx.engine.state import RuleState
 from optx.engine.walk import step_tree
 
-Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled", "rule"]
+Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled"]
 
 
 @transformation
@@ -39,7 +39,7 @@ def optimizer(
         -lr · d(g + wd·p)     if decay is "coupled" (an L2 penalty)
         -lr · (d(g) + wd·p)   if decay is "decoupled" (as in AdamW)
         -lr · d(g) - wd·p     if decay is "unscaled"
-        -lr · d(g)            if decay is "rule": the rule applies `step.weight_decay` itself
+        -lr · d(g)            if the rule `applies_decay` itself
 
     `update(..., rate_scale=x)` multiplies lr by x for that step.
 
@@ -93,7 +93,9 @@ def optimizer(
         checks.flag("cautious_decay", cautious_decay),
     )
     _check_scope(settings)
-    if cautious_decay and (weight_decay is None or decay not in ("decoupled", "unscaled")):
+    if rule.applies_decay and decay != "coupled":
+        raise ValueError(f"decay is {decay!r}, but the rule applies its own; leave decay out.")
+    if cautious_decay and (weight_decay is None or decay == "coupled"):
         raise ValueError(
             f"cautious_decay is True, but weight_decay is {weight_decay} and decay is {decay!r}; "
             "it needs a decay that is 'decoupled' or 'unscaled'."

@@ -12,12 +12,7 @@ from optx.base.numerics import dtype_of
 from optx.engine import extras
 from optx.engine.decay import decays_at, value_at
 from optx.engine.gates import Gate
-from optx.engine.gradients import (
-    Leaf,
-    leaf_count,
-    line_up,
-    trained,
-)
+from optx.engine.gradients import Leaf, leaf_count, line_up, trained
 from optx.engine.initial import refilled
 from optx.engine.jobs import Job, run_jobs
 from optx.engine.leaf import Inputs, Shared

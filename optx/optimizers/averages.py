@@ -60,6 +60,11 @@ def gain(step: Step, decay: Scalar, exact: bool, ahead: int = 0) -> Array:
     return step.of_count(of_count)
 
 
+def momentum_of(g: Array, slots: Slots, b1: Scalar, nesterov: bool) -> Array:
+    """m or, with `nesterov`, what it would be after `g` once more."""
+    return b1 * slots.mu + (1 - b1) * g if nesterov else slots.mu
+
+
 def first_moment(
     g: Array, slots: Slots, b1: Scalar, nesterov: bool, gain_at: Callable[[int], Scalar]
 ) -> Array:

@@ -75,8 +75,7 @@ def adafactor_rule(
             arithmetic, which is at least float32.
         relative_step: Use min(lr, 1/√t) for lr.
         warmup_init: Use lr·t for lr, before `relative_step`.
-        scaled_decay: Decay by the whole scaled rate, as transformers does. Give the optimizer
-            `decay="rule"`.
+        scaled_decay: Decay by the whole scaled rate, as transformers does.
     """
     least = checks.whole("min_dim_size_to_factor", min_dim_size_to_factor, 0)
     slots, factoring = {"v": Slot(nonnegative=True)}, None
@@ -95,6 +94,7 @@ def adafactor_rule(
         slots,
         scope="tensor",
         applies_rate=True,
+        applies_decay=scaled_decay,
         factoring=factoring,
         decay_rate=checks.number("decay_rate", decay_rate),
         decay_offset=checks.number("decay_offset", decay_offset, "(-inf, inf)"),

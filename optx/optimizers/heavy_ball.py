@@ -10,6 +10,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.engine.rule import RATE_INSIDE
 from optx.engine.slots import checked_dtype
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
@@ -41,7 +42,7 @@ def momentum_rule(
 
 def trace_slot(rate_inside: bool, dtype: Any = None) -> Slot:
     """A momentum buffer, which means another thing with the rate inside it."""
-    return Slot(dtype=dtype, meaning="rate inside" if rate_inside else None)
+    return Slot(dtype=dtype, meaning=RATE_INSIDE if rate_inside else None)
 
 
 def momentum_options(momentum: Any, nesterov: bool, rate_inside: bool) -> dict[str, Any]:

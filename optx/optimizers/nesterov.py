@@ -12,7 +12,7 @@ from optx.base.numerics import over_eps, safe_sqrt
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
-from optx.optimizers.averages import SQUARES, average, log_of, mass, moment_options
+from optx.optimizers.averages import SQUARES, average, gain, log_of, moment_options
 from optx.optimizers.moments import adam_rule
 
 _PRODUCT = Slot(1.0, nonnegative=True)
@@ -142,4 +142,4 @@ def _nadam(
         slots.mu_product *= now
     so_far = slots.mu_product if keep_product else step.of_count(jax.vmap(product))
     m = slots.mu * (ahead / (1 - so_far * ahead)) + g * ((1 - now) / (1 - so_far))
-    return over_eps(m, safe_sqrt(slots.nu * step.of_count(lambda t: 1 / mass(b2, t))), eps)
+    return over_eps(m, safe_sqrt(slots.nu * gain(step, b2, exact=True)), eps)

@@ -13,6 +13,7 @@ from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.engine.slots import checked_dtype
+from optx.optimizers.averages import momentum_of
 from optx.optimizers.moments import adam_rule
 from optx.optimizers.polar import POLAR_EXPRESS, Quintic, orthogonalize
 
@@ -72,7 +73,7 @@ def _checked_quintics(quintics: Any) -> tuple[Quintic, ...]:
 
 def _momentum(g: Array, slots: Slots, step: Step, beta: Scalar, nesterov: bool, **_: Any) -> Array:
     slots.mu = beta * slots.mu + (1 - beta) * g
-    return beta * slots.mu + (1 - beta) * g if nesterov else slots.mu
+    return momentum_of(g, slots, beta, nesterov)
 
 
 def _muon(

@@ -13,7 +13,7 @@ from optx.base.numerics import abs_sq, over_eps, safe_sqrt
 from optx.base.trees import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
-from optx.optimizers.averages import SQUARES, average, mass, moment_options
+from optx.optimizers.averages import SQUARES, average, mass, moment_options, momentum_of
 from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
 from optx.optimizers.orthogonal import orthogonal_step
 
@@ -59,10 +59,6 @@ def _counted(g: Array, step: Step) -> Array:
     return jnp.where(step.count > 1, g, 0)
 
 
-def _momentum(g: Array, slots: Slots, b1: Scalar, nesterov: bool) -> Array:
-    return b1 * slots.mu + (1 - b1) * g if nesterov else slots.mu
-
-
 def _step_size(step: Step, b1: Scalar, b2: Scalar, nesterov: bool = False) -> Array:
     def correction(count: Array) -> Array:
         t = jnp.maximum(count - 1, 1)
@@ -76,7 +72,7 @@ def _adam(
     g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar, with_muon: bool
 ) -> Array:
     average(_counted(g, step), slots, b1, b2)
-    m = _momentum(_counted(g, step), slots, b1, nesterov=with_muon)
+    m = momentum_of(_counted(g, step), slots, b1, nesterov=with_muon)
     return _step_size(step, b1, b2, nesterov=with_muon) * over_eps(m, safe_sqrt(slots.nu), eps)
 
 
@@ -96,7 +92,7 @@ def _soap(
     bases = slots.left_basis, slots.right_basis
     slots.mu = b1 * slots.mu + (1 - b1) * _counted(g, step)
     nu = b2 * slots.nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
-    m = _momentum(_counted(g, step), slots, b1, nesterov=with_muon)
+    m = momentum_of(_counted(g, step), slots, b1, nesterov=with_muon)
     d = unrotate(over_eps(rotate(m, bases), safe_sqrt(nu), eps), bases)
 
     if slots.left is not None:

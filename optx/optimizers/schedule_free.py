@@ -25,7 +25,7 @@ def schedule_free_adamw_rule(
     r: Scalar = 0.0,
     weight_lr_power: Scalar = 2.0,
 ) -> Rule:
-    """The step of y in `optx.schedule_free_adamw`. Give the optimizer `decay="rule"`.
+    """The step of y in `optx.schedule_free_adamw`.
 
     The slot holds x - y and not z. That starts at zero and is small beside the weights, so it keeps
     its digits, and stays right when other weights are loaded after `init`.
@@ -35,6 +35,7 @@ def schedule_free_adamw_rule(
         {"eval_offset": _OFFSET, "nu": SQUARES, "peak_rate": _SCALAR, "weight_sum": _SCALAR},
         scope="element",
         applies_rate=True,
+        applies_decay=True,
         evaluate=_average,
         b1=checks.number("b1", b1, "[0, 1)"),
         b2=checks.scheduled("b2", b2, "[0, 1)"),
@@ -116,7 +117,6 @@ def schedule_free_adamw(
         _warmed_up(learning_rate, warmup_steps),
         weight_decay=weight_decay,
         mask=mask,
-        decay="rule",
         lazy=lazy,
         state_dtype=state_dtype,
     )

@@ -8,6 +8,7 @@ from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.numerics import alignment
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
@@ -21,9 +22,9 @@ def _options(beta: Any, sign_decay: Any) -> dict[str, Any]:
 
 
 def _agreement(g: Array, slots: Slots, beta: Scalar) -> Array:
-    """sign(g)·sign(m) with the updated m; for complex numbers, the cosine of their angle."""
+    """sign(g)·sign(m) with the updated m."""
     slots.mu = beta * slots.mu + (1 - beta) * g
-    return (jnp.sign(g) * jnp.sign(slots.mu).conj()).real
+    return alignment(g, slots.mu)
 
 
 def addsign_rule(

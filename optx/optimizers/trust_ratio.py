@@ -32,11 +32,12 @@ def lamb_rule(
     eps: ScalarOrSchedule = 1e-6,
     eps_root: ScalarOrSchedule = 0.0,
 ) -> Rule:
-    """d = w·‖p‖/‖w‖, where w is Adam's direction plus wd·p. Give the optimizer `decay="rule"`."""
+    """d = w·‖p‖/‖w‖, where w is Adam's direction plus wd·p."""
     return Rule(
         _lamb,
         {"mu": 0.0, "nu": SQUARES},
         scope="tensor",
+        applies_decay=True,
         **moment_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),
     )
@@ -80,7 +81,6 @@ def lamb(
         learning_rate,
         weight_decay=weight_decay,
         mask=mask,
-        decay="rule",
         state_dtype=state_dtype,
         stacked=stacked,
     )

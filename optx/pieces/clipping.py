@@ -11,7 +11,7 @@ from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated
 from optx.base.reductions import entries, layer_norms, norm
 from optx.base.rows import IndexedSlices, densified, merged, take_rows
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, scaled, scaled_layers
@@ -81,7 +81,7 @@ def clip_by_norm(
     return by_tensor(fit)
 
 
-@declare(gated=True, metrics=lambda state: {"grad_norm": state.grad_norm})
+@declare_own(gated=True, metrics=lambda state: {"grad_norm": state.grad_norm})
 class ClipState(NamedTuple):
     """The last gradient's norm before clipping."""
 

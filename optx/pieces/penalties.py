@@ -11,7 +11,7 @@ from optx.base import checks, trees
 from optx.base.numerics import wide_dtype, widen
 from optx.base.placement import zero_count
 from optx.base.rows import IndexedSlices, densified, take_rows
-from optx.base.traits import declare, redeclared
+from optx.base.traits import declare_own, redeclared
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask, decays_at, value_at
 from optx.engine.gates import Gate
@@ -19,7 +19,7 @@ from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, requ
 from optx.pieces.stateless import is_empty
 
 
-@declare(gated=True, metrics=lambda state: {"step": state.count})
+@declare_own(gated=True, metrics=lambda state: {"step": state.count})
 class PenaltyState(NamedTuple):
     """Steps taken."""
 

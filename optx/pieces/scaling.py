@@ -12,7 +12,7 @@ from optx.base import checks, trees
 from optx.base.numerics import real_dtype, wide_dtype, widen
 from optx.base.placement import replicated, zero_count
 from optx.base.rows import IndexedSlices, densified, take_rows
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.decay import value_at
@@ -98,7 +98,7 @@ def _times(g: Any, factor: Any) -> Any:
     return g.with_values(scaled_layers(g.values, take_rows(factor, g.layers)))
 
 
-@declare(
+@declare_own(
     has_rate=True, metrics=lambda state: {"step": state.count, "learning_rate": state.last_rate}
 )
 class RateState(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from optx.base.traits import declare, redeclared
+from optx.base.traits import declare_own, redeclared
 from optx.base.values import Transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients
 
 
-@declare(gated=True)
+@declare_own(gated=True)
 class NoState(NamedTuple):
     """An empty state that, unlike Optax's, has traits."""
 

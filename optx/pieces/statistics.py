@@ -9,14 +9,14 @@ from optx.base import checks
 from optx.base.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
 from optx.base.placement import replicated
 from optx.base.rows import densified
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.gates import Gate
 from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, trained
 
 
-@declare(gated=True, scope="tensor")
+@declare_own(gated=True, scope="tensor")
 class StandardizeState(NamedTuple):
     """Running averages, with one entry for each floating-point leaf."""
 

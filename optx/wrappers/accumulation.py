@@ -11,7 +11,7 @@ from optx.base import checks, jax_names, trees
 from optx.base.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
 from optx.base.placement import replicated, zero_count
 from optx.base.rows import IndexedSlices, densified
-from optx.base.traits import any_part, declare
+from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.decay import value_at
@@ -22,7 +22,7 @@ from optx.wrappers import inner, sums
 # The weight of a whole window, by which another accumulate inside takes its mean.
 _WINDOW_WEIGHT = "optx_window_total"
 
-_declare = declare(
+_declare = declare_own(
     gated=True,
     delays=True,
     inner=("inner",),

@@ -19,7 +19,7 @@ def _evaluate(state: Any, params: Any) -> Any:
     return traits.evaluated(state.average, params)
 
 
-@traits.declare(gated=True, inner=("inner",), buffers=("average",), evaluate=_evaluate)
+@traits.declare_own(gated=True, inner=("inner",), buffers=("average",), evaluate=_evaluate)
 class AverageState(NamedTuple):
     """The inner state, and that of the averaging rule, whose slot is `weights`."""
 
@@ -40,7 +40,8 @@ def average_weights(
 
     From Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging" (1992). The
     updates u are those of `tx`, and nothing may change them afterwards. The average advances once
-    a real step, whether `accumulate` and the guards are inside it or outside.
+    a real step, whether `accumulate` and the guards are inside it or outside. Round a schedule-free
+    optimizer it averages the trained point y, and `eval_params` no longer gives x.
 
     Args:
         tx: A complete optimizer.

@@ -10,7 +10,7 @@ import optax
 from optx.base import checks, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import zero_count
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, Places, line_up
 from optx.wrappers import inner
@@ -18,7 +18,7 @@ from optx.wrappers import inner
 DEFAULT = "default"
 
 
-@declare(
+@declare_own(
     scope="tensor", inner=("inner",), grouped=True, metrics=lambda state: {"step": state.count}
 )
 class GroupsState(NamedTuple):

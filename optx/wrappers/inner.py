@@ -165,7 +165,7 @@ def _restore_leaves(new: Any, old: Any, paths: list[str], gate: Gate) -> Any:
         if gate.is_settled(new, old):
             return new
         if own_way := traits_of(new).restore_leaves:
-            return own_way(new, old, keep)
+            return own_way(new, old, {path: keep.get(path, True) for path in paths})
         if not _mirrors(paths, new):
             return new
         own, values, treedef = trees.flatten(new)
@@ -195,4 +195,4 @@ def moved_leaves(
         if delays and maybe_missing and leaf.trainable and is_inexact(step):
             unsure[leaf.path] = jnp.any(densified(step) != 0)
         moved.append(step if leaf.grad is not None or leaf.path in unsure else None)
-    return moved, gate.with_flags(gate.keep, gate.keep_leaf | unsure)
+    return moved, gate.with_leaves(gate.keep_leaf | unsure)

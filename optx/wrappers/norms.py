@@ -12,7 +12,7 @@ from optx.base import checks, trees
 from optx.base.numerics import is_inexact
 from optx.base.placement import replicated
 from optx.base.reductions import entries, norm
-from optx.base.traits import any_part, declare
+from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
@@ -29,7 +29,7 @@ def _metrics(state: Any) -> dict[str, jax.Array]:
     }
 
 
-@declare(gated=True, scope="tensor", inner=("inner",), metrics=_metrics)
+@declare_own(gated=True, scope="tensor", inner=("inner",), metrics=_metrics)
 class NormsState(NamedTuple):
     """For each pattern the last norms of its gradient, update and weights, and the inner state."""
 

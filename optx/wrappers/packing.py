@@ -28,7 +28,7 @@ def _evaluate(state: Any, params: Any) -> Any:
     return layout.split(packed, flat.leaves, state.count)
 
 
-@traits.declare(gated=True, inner=("inner",), evaluate=_evaluate)
+@traits.declare_own(gated=True, inner=("inner",), evaluate=_evaluate)
 class PackState(NamedTuple):
     """Steps taken, the layout, and the inner state over `{"packed": [...], "whole": tree}`."""
 
@@ -105,8 +105,8 @@ def pack(
         for leaf in leaves:
             if leaf.position in packed:
                 grads.leaves[leaf.position] = _packable(leaf, lazy, gate)
-        gate = gate.with_flags(
-            gate.keep, {f"whole/{path}".rstrip("/"): x for path, x in gate.keep_leaf.items()}
+        gate = gate.with_leaves(
+            {f"whole/{path}".rstrip("/"): x for path, x in gate.keep_leaf.items()}
         )
         joined = None if params is None else layout.join(trees.flatten(params).leaves)
         steps, new = inner.run(tx, layout.join(grads.leaves), state.inner, joined, extra, gate)

@@ -18,7 +18,7 @@ from optx.base import checks, trees
 from optx.base.noise import round_to
 from optx.base.numerics import is_half
 from optx.base.storage import BFLOAT16_BITS
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate
@@ -28,7 +28,7 @@ from optx.wrappers import inner
 _RESIDUAL = Slot(dtype=BFLOAT16_BITS)
 
 
-@declare(gated=True, rounds=True, inner=("inner",), buffers=("rounding",))
+@declare_own(gated=True, rounds=True, inner=("inner",), buffers=("rounding",))
 class RoundingState(NamedTuple):
     """The inner state, and that of the rounding rule."""
 

@@ -1,5 +1,6 @@
 """Skip a step whose gradient holds NaN or Inf."""
 
+import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import optax
 from optx.base import checks
 from optx.base.placement import zero_count
 from optx.base.reductions import all_finite, entries
-from optx.base.traits import any_part, declare
+from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up
@@ -24,7 +25,7 @@ def guard_traits(skipped_norm: Any) -> dict[str, Any]:
         # A clip inside was held still, so it would report the last good step's norm.
         return {
             key: jnp.where(state.skipped_in_a_row > 0, skipped_norm(state), value)
-            if key.rpartition("/")[2] == "grad_norm"
+            if re.fullmatch(r"(.*/)?grad_norm(_\d+)?", key)
             else value
             for key, value in inside.items()
         }
@@ -41,7 +42,7 @@ def guard_traits(skipped_norm: Any) -> dict[str, Any]:
     }
 
 
-@declare(**guard_traits(lambda state: jnp.nan))
+@declare_own(**guard_traits(lambda state: jnp.nan))
 class SkipState(NamedTuple):
     """Steps skipped in all and since the last good one, and the inner state."""
 

@@ -12,7 +12,7 @@ from optx.base import checks
 from optx.base.fences import fenced
 from optx.base.placement import replicated, zero_count
 from optx.base.reductions import norm
-from optx.base.traits import declare
+from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.wrappers import inner
@@ -57,7 +57,7 @@ def _revise(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
     return {"grad_norm": state.grad_norm} | _TRAITS["revise"](state, inside)
 
 
-@declare(**_TRAITS | {"revise": _revise})
+@declare_own(**_TRAITS | {"revise": _revise})
 class SpikesState(NamedTuple):
     """Skips in all and since the last good step, the last norm, two runs, and the inner state."""
 

@@ -169,3 +169,12 @@ def test_python_dash_m_loads_no_library_that_it_does_not_need():
     assert "boundary_steps: [100, 200]" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "optax" in imported and not imported & {"yaml", "matplotlib", "flax"}
+
+
+def test_treatments_follow_the_rule_that_is_given():
+    def treatments(rule):
+        explained = optx.explain(optx.optimizer(rule, 0.1), params={"bias": jnp.ones(4)})
+        return explained.chain[0].get("treatments")
+
+    assert treatments(optx.rules.adam()) is None
+    assert treatments(optx.rules.muon()) == {"bias": "1 matrix of 1 x 4"}

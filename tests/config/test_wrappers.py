@@ -83,3 +83,14 @@ def test_paddleocr_weighs_the_steps_as_its_average_does(settings, decay):
 def test_refusals(keys, settings, message):
     with pytest.raises(ConfigError, match=message):
         optx.build_optimizer({"Global": settings, "Optimizer": SGD | keys})
+
+
+def test_schedule_free_refuses_factors_that_its_average_would_miss():
+    with pytest.raises(ConfigError, match="use groups"):
+        optx.build_optimizer({"name": "schedule_free_adamw", "scale_by_path": {"head": 0}})
+
+
+def test_stacked_may_be_for_the_clip_alone():
+    config = {"name": "optx.lion", "lr": 0.5, "weight_decay": 0, "clip_norm": 1}
+    (params, _), _ = run(config | {"stacked": "layers"}, 1)
+    assert params["layers"] == [0.5, 0.5]

@@ -138,8 +138,8 @@ def test_a_users_wrapper_is_held_still_exactly(forwards):
     assert watched.last_count == 2
 
 
-def test_a_declared_state_gets_gradients_as_they_are():
-    @optx.declare(metrics=lambda state: {"rows": state.rows})
+def test_a_native_state_gets_gradients_as_they_are():
+    @optx.declare(native=True, metrics=lambda state: {"rows": state.rows})
     class Counted(NamedTuple):
         rows: Any
 
@@ -151,6 +151,22 @@ def test_a_declared_state_gets_gradients_as_they_are():
     assert optx.metrics(tx.update(grads, tx.init(PARAMS), PARAMS)[1])["rows"] == 2
     with pytest.raises(ValueError, match="no field 'inner'"):
         optx.declare(inner=("inner",))(Counted)
+
+
+def test_declaring_a_metric_promises_nothing_else():
+    @optx.declare(metrics=lambda state: {"calls": state.calls})
+    class Counted(NamedTuple):
+        calls: Any
+
+    def normalized(updates, state, params=None):
+        return jax.tree.map(lambda g: g / jnp.linalg.norm(g), updates), state
+
+    tx = optax.GradientTransformation(lambda _: Counted(jnp.int32(0)), normalized)
+    with pytest.raises(ValueError, match="each tensor as a whole"):
+        optx.pack(tx).init(PARAMS)
+    guarded, rows = optx.skip_nonfinite(tx), optx.IndexedSlices(jnp.ones((3, 3)), [0, 1, 2], (4, 3))
+    updates, _ = guarded.update(PARAMS | {"t": rows}, guarded.init(PARAMS), PARAMS)
+    assert_allclose(updates["t"][:, 0], [1 / 3, 1 / 3, 1 / 3, 0], rtol=1e-6)
 
 
 def recipe(rate=1e-3, **options):

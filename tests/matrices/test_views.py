@@ -221,3 +221,9 @@ def test_split_and_join():
     for view, matrices in cases.items():
         np.testing.assert_array_equal(view.split(x), matrices)
         np.testing.assert_array_equal(view.join(view.split(x), x.shape), x)
+
+
+def test_a_model_named_classifier_is_not_all_head():
+    model = {"Classifier_0": kernels(Dense_0=(8, 16), Dense_1=(16, 16), Dense_2=(16, 3))}
+    assert list(found(model)) == ["Classifier_0/Dense_0/kernel", "Classifier_0/Dense_1/kernel"]
+    assert not found(kernels(classifier=(16, 3)))

@@ -234,3 +234,24 @@ def test_norms_by_layer():
     assert not np.isfinite(skipped["grad_norm"])
     with pytest.raises(ValueError, match="put it inside"):
         optx.log_norms(optx.kahan(optx.sgd(1.0)), "table").init(params)
+
+
+def test_a_call_of_weight_zero_gives_no_leaf_a_gradient():
+    tx, params = optx.accumulate(optx.sgd(1.0, weight_decay=0.5), 2), {"a": ONE, "b": ONE}
+    _, state = tx.update(params, tx.init(params), params, weight=0.0)
+    updates, _ = tx.update({"a": ONE, "b": None}, state, params, weight=1.0)
+    assert (updates["a"], updates["b"]) == (-1.5, 0)
+
+
+def test_a_repeated_key_keeps_the_number_in_its_name():
+    tx = optx.log_norms(optx.log_norms(optx.sgd(0.1), "Dense_0"), "Dense_0")
+    keys = optx.metrics(tx.init({"Dense_0": ONE}))
+    assert [x for x in keys if "grad" in x] == ["grad_norm/Dense_0", "grad_norm/Dense_0_2"]
+
+
+def test_eval_params_finds_optaxs_schedule_free_point_in_a_group():
+    stock, params = optax.contrib.schedule_free_sgd(0.5), {"a": ONE, "b": ONE}
+    alone, state = train(stock, ONE, [ONE] * 3)
+    params, grouped = train(optx.groups({"a": stock}, optx.sgd(0.5)), params, [params] * 3)
+    expected = {"a": optax.contrib.schedule_free_eval_params(state, alone), "b": -0.5 * ONE}
+    chex.assert_trees_all_close(optx.eval_params(grouped, params), expected)

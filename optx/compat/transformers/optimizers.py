@@ -77,7 +77,6 @@ def Adafactor(
         own_rate if relative else checks.scheduled("lr", lr),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
         mask=mask,
-        decay="rule",
     )
 
 
