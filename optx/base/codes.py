@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx.base.fences import fenced_bits
 from optx.base.peaks import peak_exponents
 
 # The bits of a positive float32 are a piecewise-linear logarithm, so coding takes integer steps.
@@ -51,7 +52,7 @@ class LogCode:
         upper = jnp.maximum(larger - (self._top >> 23), 0)
         all_zero = smaller <= 1
         lower = jnp.where(all_zero, 255, smaller + ((self._margin - self._middle) >> 23))
-        return (upper << 8 | jnp.clip(lower, 0, upper)).astype(jnp.uint16)
+        return fenced_bits((upper << 8 | jnp.clip(lower, 0, upper)).astype(jnp.uint16))
 
     def encode(self, x: jax.Array, scales: jax.Array, bits: jax.Array) -> jax.Array:
         """The codes of float32 `x`. Uniform uint32 `bits` round it without bias."""

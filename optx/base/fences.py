@@ -12,6 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -22,6 +23,14 @@ def fenced(flag: jax.Array) -> jax.Array:
         flag,
         cpu=lambda flag: jax.lax.cond(flag, lambda: flag, lambda: flag & False),
         default=lambda flag: flag,
+    )
+
+
+def fenced_bits(x: jax.Array) -> jax.Array:
+    """Unsigned `x`, computed once and not for each element that it is broadcast to."""
+    # A reduction isn't fused either, and unlike a conditional it is safe on a mesh.
+    return jax.lax.platform_dependent(
+        x, cpu=lambda x: jnp.stack([x, x >> 1]).max(0), default=lambda x: x
     )
 
 

@@ -62,7 +62,13 @@ def _folded(words: jax.Array, axis: int) -> jax.Array:
     def exponents(words: jax.Array) -> jax.Array:
         return (jnp.maximum(words, 0) >> 23).astype(jnp.uint8)
 
-    size, parts, lanes = words.shape[axis], 8, 32
-    body, tail = jnp.split(words, [size - size % (parts * lanes)], axis)
-    folded = exponents(functools.reduce(jnp.maximum, jnp.split(body, parts, axis)))
-    return jnp.concatenate([_by_lane(folded, axis, lanes), exponents(tail)], axis)
+    size, parts, lanes = words.shape[axis], 8, 32 if axis == words.ndim - 1 else 2
+    even, length = size - size % 2, lanes * math.ceil(size / (parts * lanes))
+    if length > even:
+        return exponents(words)
+    # The last parts may overlap, which changes no maximum.
+    starts = sorted({min(part * length, even - length) for part in range(parts)})
+    slices = (lax.slice_in_dim(words, start, start + length, axis=axis) for start in starts)
+    folded = _by_lane(exponents(functools.reduce(jnp.maximum, slices)), axis, lanes)
+    odd_one = lax.slice_in_dim(words, even, size, axis=axis)
+    return jnp.concatenate([folded, exponents(odd_one)], axis)

@@ -1,6 +1,7 @@
 """Which slots a leaf has and how they are held: make them, and check those that come back."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -123,7 +124,7 @@ class Treatment(NamedTuple):
             full = filled_like(param, 0, dtype) + initial
         if plain:
             return Stored(full, {})
-        values, scales = storage.format_of(like).encode(full, like, storage.to_nearest)
+        values, scales = _encoded(full, like.values, tuple(like.scales.items()))
         return Stored(values, {k: x if x.ndim else replicated(x, param) for k, x in scales.items()})
 
     def _initial(self, slot: Any, param: jax.Array) -> jax.Array:
@@ -152,6 +153,13 @@ class Treatment(NamedTuple):
             return replicated(slot, param)
         rows = filled_like(param.sum(tuple(range(1, param.ndim))), 0, slot.dtype)
         return jax.lax.expand_dims(rows, range(1, slot.ndim)) + slot
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _encoded(x: jax.Array, values: Any, scales: tuple[tuple[str, Any], ...]) -> Stored:
+    """`x` in this layout. Outside `jit`, each of its many steps would be compiled."""
+    like = Stored(values, dict(scales))
+    return storage.format_of(like).encode(x, like, storage.to_nearest)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,6 @@ from optx.base.noise import straight_through
 from optx.base.numerics import is_inexact, wide_dtype
 from optx.base.placement import filled_like, partitioned
 from optx.base.rows import IndexedSlices, put_rows, take_rows
-from optx.engine.gates import all_of
 from optx.engine.gradients import scaled, zero_unless
 
 _UNTOUCHED = -0.0
@@ -46,7 +45,6 @@ def added(old: Any, grad: Any, weight: Any, first: jax.Array, real: Any, keep: A
     total = jnp.where(first, _UNTOUCHED, old)
     if grad is not None:
         more = _plus(total, weighted(grad, weight))
-        real = all_of([real, None if weight is None else weight != 0])
         total = more if real is None else jnp.where(real, more, total)
     return total if keep is None else jnp.where(keep, total, old)
 
