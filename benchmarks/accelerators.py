@@ -20,20 +20,22 @@ import optax
 
 import optx
 from benchmarks import compilers
-from benchmarks.harness import header, nbytes, row
+from benchmarks.harness import gpt_shapes, header, nbytes, row
 
 RATE = 1e-3
-SHAPES = {
-    "llama-mlp": (4096, 11008),
-    "llama-attention": (4096, 4096),
-    "gpt2-vocabulary": (50257, 768),
-    "gpt2-head": (768, 50257),
-    "gpt2-mlp": (768, 3072),
-    "stacked": (12, 768, 3072),
-    "heads": (4096, 32, 128),
-    "narrow-heads": (768, 12, 64),
-    "convolution": (3, 3, 512, 512),
-    "vector": (4096,),
+SHAPES = {  # Each is the shapes of some leaves.
+    "llama-mlp": ((4096, 11008),),
+    "llama-attention": ((4096, 4096),),
+    "gpt2-vocabulary": ((50257, 768),),
+    "gpt2-head": ((768, 50257),),
+    "gpt2-mlp": ((768, 3072),),
+    "gpt2-attention": ((768, 768),),
+    "stacked": ((12, 768, 3072),),
+    "heads": ((4096, 32, 128),),
+    "narrow-heads": ((768, 12, 64),),
+    "convolution": ((3, 3, 512, 512),),
+    "vector": ((4096,),),
+    "all-of-gpt2": tuple(gpt_shapes(768, 12, 50257).values()),
 }
 
 
@@ -108,10 +110,10 @@ LOOKUPS = {  # The optimizer, and whether the table is laid out by rows.
 
 
 @functools.cache
-def measure(platform, name, side, shape):
+def measure(platform, name, side, shapes):
     """The estimate for one side of a workload, and the least traffic that its state allows."""
     work = WORKLOADS[name]
-    tx, params = getattr(work, side)(), {"kernel": jax.ShapeDtypeStruct(shape, work.dtype)}
+    tx, params = getattr(work, side)(), [jax.ShapeDtypeStruct(x, work.dtype) for x in shapes]
     busy = 2 * nbytes((params, jax.eval_shape(tx.init, params))) + work.reads * nbytes(params)
     idle = 3 * nbytes(params)  # Read the gradients, and add them to their sums.
     floor = (busy + (work.every - 1) * idle) / work.every
@@ -166,14 +168,15 @@ def print_lookups(child, platform, names, width):
             row(name, *(cell(x) for cell in columns.values()), f"{x.memory / count:.1f}")
 
 
-def print_table(child, platform, names, label, shape):
-    count = math.prod(shape)
-    columns = columns_of(child(measure, platform, "adamw", "theirs", shape)[0], count)
-    header(f"{label}, {' x '.join(map(str, shape))}", *columns, "Floor")
+def print_table(child, platform, names, label, shapes):
+    count = sum(map(math.prod, shapes))
+    columns = columns_of(child(measure, platform, "adamw", "theirs", shapes)[0], count)
+    size = " x ".join(map(str, shapes[0])) if len(shapes) == 1 else f"{len(shapes)} leaves"
+    header(f"{label}, {size}", *columns, "Floor")
     for name in names:
         sides = ["ours", "theirs"] if WORKLOADS[name].theirs else ["ours"]
         with failure_as_row(name):
-            results = [child(measure, platform, name, side, shape) for side in sides]
+            results = [child(measure, platform, name, side, shapes) for side in sides]
             cells = (" / ".join(cell(x) for x, _ in results) for cell in columns.values())
             row(name, *cells, f"{results[0][1] / count:.1f}")
 

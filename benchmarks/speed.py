@@ -1,7 +1,8 @@
 """Time optx beside Optax and, where it is installed, PyTorch. Prints Markdown tables.
 
 Times are medians in ms, for jitted and donated steps. A speed-up is the other's time over optx's:
-the median of the rounds' ratios, and then its 95% interval.
+the median of the rounds' ratios, and then its 95% interval. The last column of the first table is
+how long `p += g` takes to move as many bytes as the parameters, the state and the gradients have.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import optax
 
 import optx
 from benchmarks import torch_peers
-from benchmarks.harness import header, machine, row
+from benchmarks.harness import gpt_shapes, header, machine, row
 from benchmarks.timing import jax_runner, race, ratio
 
 RATE = 1e-3
@@ -38,19 +39,6 @@ SIZES = {
     "cpu": Size((384, 12, 16384), (256, 4), 1000, 10**6),
     "accelerator": Size((2048, 4, 32768), (1024, 8), 1000, 10**6),
 }
-
-
-def gpt_shapes(width=384, layers=12, vocabulary=16384):
-    """By default 28M parameters in 146 leaves."""
-    shapes = {"tokens": (vocabulary, width), "positions": (512, width)}
-    sizes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
-    for layer in range(layers):
-        for name, (inputs, outputs) in sizes.items():
-            shapes[f"{layer}.{name}.kernel"] = (inputs * width, outputs * width)
-            shapes[f"{layer}.{name}.bias"] = (outputs * width,)
-        for name in ("norm1.scale", "norm1.bias", "norm2.scale", "norm2.bias"):
-            shapes[f"{layer}.{name}"] = (width,)
-    return shapes
 
 
 def small_shapes(count):
@@ -126,7 +114,7 @@ def groups():
     ]
 
 
-COLUMNS = "optx", "Optax", "Speed-up", "Temporaries, MB", "Compile, s"
+COLUMNS = "optx", "Optax", "Over Optax", "Temporaries, MB", "Compile, s"
 
 
 def compared(ours, theirs):
@@ -147,8 +135,14 @@ def updates(size, args):
     """Update plus apply on a GPT-shaped tree."""
     full = problem(gpt_shapes(*size.gpt))
     half, tensors = optax.tree.cast(full, jnp.bfloat16), list(map(torch_peers.tensors, full))
-    stream = jax_runner(optax.identity(), *full)  # p += g: as fast as memory goes.
-    header(f"{millions(full[0])} parameters", *COLUMNS, "PyTorch", "Speed-up", "Floor")
+    stream = jax_runner(optax.identity(), *full)
+    header(
+        f"{millions(full[0])} parameters",
+        *COLUMNS,
+        "PyTorch",
+        "Over PyTorch",
+        "At `p += g`'s speed",
+    )
     for group in groups():
         lines = {
             label: jax_runner(tx, *(half if "kahan" in label else full), steps=group.steps)
@@ -173,7 +167,7 @@ def matrices(size, args):
     ours, theirs = (jax_runner(lib.muon(RATE), *trees) for lib in (optx, optax.contrib))
     torch = torch_peers.fastest(*map(torch_peers.tensors, trees), "Muon")
     race([ours, theirs, torch], args.rounds)
-    header(f"{millions(trees[0])} parameters", *COLUMNS, "PyTorch", "Speed-up")
+    header(f"{millions(trees[0])} parameters", *COLUMNS, "PyTorch", "Over PyTorch")
     row(f"Muon, {len(trees[0])} matrices", *compared(ours, theirs), *beside_torch(ours, torch))
 
 
@@ -192,7 +186,7 @@ def sparse(size, args):
     theirs = jax_runner(optax.adam(RATE), table, ids % size.rows, jax.grad(loss))
     torch = torch_peers.sparse_adam(table, ids % size.rows)
     race([theirs, ours, larger, torch], args.rounds)
-    header("Lazy Adam", *COLUMNS, "SparseAdam", "Speed-up", "optx at ten times the rows")
+    header("Lazy Adam", *COLUMNS, "SparseAdam", "Over PyTorch", "optx at ten times the rows")
     row(f"{size.rows:,} x 64 table", *compared(ours, theirs), *beside_torch(ours, torch), larger)
 
 

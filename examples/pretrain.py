@@ -84,7 +84,8 @@ def main():
     text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
     train, held_out = np.split(np.frombuffer(text, np.uint8), [len(text) * 9 // 10])
     graph, params = nnx.split(Transformer(nnx.Rngs(0)))
-    params, tx = nnx.to_pure_dict(params), recipe(args)
+    params = nnx.to_pure_dict(params)  # So that they come back from a checkpoint as they went in.
+    tx = recipe(args)
 
     @jax.jit
     def loss_of(params, tokens):
@@ -97,10 +98,12 @@ def main():
         updates, state = tx.update(grads, state, params, loss=loss)
         return optax.apply_updates(params, updates), state, loss
 
-    manager = args.folder and ocp.CheckpointManager(
-        args.folder.resolve(), options=ocp.CheckpointManagerOptions(max_to_keep=1)
-    )
-    if done := (manager and manager.latest_step()) or 0:
+    manager, done = None, 0
+    if args.folder:
+        options = ocp.CheckpointManagerOptions(max_to_keep=1)
+        manager = ocp.CheckpointManager(args.folder.resolve(), options=options)
+        done = manager.latest_step() or 0
+    if done:
         # With no template, Orbax gives plain data, which migrate fits to the recipe of today.
         saved = manager.restore(done, args=ocp.args.StandardRestore())
         params, state = saved["params"], optx.migrate(saved["state"], tx, saved["params"])

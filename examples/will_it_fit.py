@@ -9,6 +9,7 @@ Put your own model and optimizer in place of these. Nothing is allocated, so any
 import argparse
 import functools
 import os
+import signal
 
 import flax.linen as nn
 import jax
@@ -82,7 +83,11 @@ def compile_only_mesh(topology):
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
     jax.config.update("jax_platforms", "cpu")
-    return jax.sharding.Mesh(topologies.get_topology_desc(topology, "tpu").devices, ("data",))
+    devices = topologies.get_topology_desc(topology, "tpu").devices
+    # libtpu's own handlers would offer a crash to a reporting service.
+    for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTERM"):
+        signal.signal(signal.Signals[name], signal.SIG_DFL)
+    return jax.sharding.Mesh(devices, ("data",))
 
 
 def main():

@@ -1,7 +1,5 @@
 """Loads the recordings and runs their recipes through optx."""
 
-import contextlib
-import functools
 import json
 
 import jax
@@ -38,31 +36,10 @@ def build(module, recipe):
     return problem.evaluate(recipe, {**names, "chain": optax.chain})
 
 
-@functools.cache
-def _quick_compile():
-    """A run is 24 steps on 24 numbers, so only compile time matters. XLA's options come and go."""
-    wanted = {
-        "xla_backend_optimization_level": 0,
-        "xla_llvm_disable_expensive_passes": True,
-        "xla_cpu_parallel_codegen_split_count": 1,
-        "xla_cpu_use_fusion_emitters": False,
-    }
-    known = {}
-    for option, value in wanted.items():
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.jit(jnp.negative, compiler_options={option: value})(1.0)
-            known[option] = value
-    return known
-
-
-def quick_jit(function):
-    return jax.jit(function, compiler_options=_quick_compile())
-
-
 def train(tx, params, gradients):
     """The parameters to evaluate after each step."""
 
-    @quick_jit
+    @jax.jit
     def step(params, state, grads):
         grads = {
             name: optx.IndexedSlices(*grad, params[name].shape) if type(grad) is tuple else grad

@@ -97,9 +97,7 @@ def test_mask_exempts_leaves_from_decay(name):
     # Decay that is added to the gradient must turn its sign to show through Adam's first step.
     grads = jax.tree.map(lambda p: -0.1 * p, params)
     txs = [make(name, weight_decay=0.5, mask="held"), make(name, weight_decay=0.0)]
-    masked, plain = replay.quick_jit(
-        lambda: [tx.update(grads, tx.init(params), params)[0] for tx in txs]
-    )()
+    masked, plain = jax.jit(lambda: [tx.update(grads, tx.init(params), params)[0] for tx in txs])()
     np.testing.assert_allclose(masked["free"], plain["free"], rtol=1e-6)
     assert not np.allclose(masked["held"], plain["held"], rtol=1e-4, atol=0)
 

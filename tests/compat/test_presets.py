@@ -108,7 +108,7 @@ def test_half_precision_and_derivatives_under_strict_promotion(module, recipe):
         return updates.sum()
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert jnp.isfinite(replay.quick_jit(jax.grad(total))(0 * params)).all()
+        assert jnp.isfinite(jax.jit(jax.grad(total))(0 * params)).all()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_half_precision_and_derivatives_under_strict_promotion(module, recipe):
 def test_injected_hyperparameters(preset, kwargs):
     params = jnp.array([1.0, -2.0])
     updates = [
-        replay.quick_jit(tx.update)(3 * params, tx.init(params), params)[0]
+        jax.jit(tx.update)(3 * params, tx.init(params), params)[0]
         for tx in (preset(**kwargs), optax.inject_hyperparams(preset)(**kwargs))
     ]
     np.testing.assert_allclose(*updates, rtol=replay.TOLERANCE)
@@ -133,7 +133,7 @@ def test_muon_takes_only_matrices_in_either_layout():
         torch.Muon().init({"bias": jnp.ones(2)})
     weight = jnp.arange(8.0).reshape(4, 2)
     updates = [
-        replay.quick_jit(tx.update)(x, tx.init(x), x)[0]
+        jax.jit(tx.update)(x, tx.init(x), x)[0]
         for tx, x in [(torch.Muon(), weight), (torch.Muon(transposed=True), weight.T)]
     ]
     np.testing.assert_allclose(updates[0], updates[1].T, rtol=replay.TOLERANCE)
@@ -142,10 +142,10 @@ def test_muon_takes_only_matrices_in_either_layout():
 def test_norm_of_any_order_merges_rows_and_does_not_overflow():
     grad = optx.IndexedSlices(jnp.array([[1e30], [2e30], [4e30]]), jnp.array([0, 0, 2]), (3, 1))
     tx = torch.clip_grad_norm(91 ** (1 / 3), norm_type=3)
-    clipped, state = replay.quick_jit(tx.update)(grad, tx.init(jnp.zeros((3, 1))))
+    clipped, state = jax.jit(tx.update)(grad, tx.init(jnp.zeros((3, 1))))
     np.testing.assert_allclose(optx.metrics(state)["grad_norm"], 91 ** (1 / 3) * 1e30, rtol=1e-5)
     np.testing.assert_allclose(
-        replay.quick_jit(optx.IndexedSlices.to_dense)(clipped).ravel(), [3, 0, 4], rtol=1e-5
+        jax.jit(optx.IndexedSlices.to_dense)(clipped).ravel(), [3, 0, 4], rtol=1e-5
     )
 
 

@@ -43,7 +43,7 @@ def test_schedule(module, curve):
     for name in series.keys() & curve.keys():
         close = {"rtol": 1e-5, "atol": 5e-7 * max(curve[name]), "err_msg": name}
         with jax.numpy_dtype_promotion("strict"):
-            traced = replay.quick_jit(jax.vmap(series[name]))(np.array(curve["steps"]))
+            traced = jax.jit(jax.vmap(series[name]))(np.array(curve["steps"]))
         np.testing.assert_allclose(traced, curve[name], **close)
         np.testing.assert_allclose(series[name](curve["steps"][1]), curve[name][1], **close)
 

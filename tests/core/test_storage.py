@@ -58,7 +58,9 @@ def test_what_is_not_finite_stays_so_and_stays_alone():
     assert_array_equal(got, [[np.inf, -np.inf, np.inf, 0.5, -0.375, 0]])
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3, 601), 1), ((513, 2), 0), ((2, 5), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 601), 1), ((513, 2), 0), ((2, 5), 1), ((70, 3), 0), ((2, 34), 1)]
+)
 def test_the_platforms_find_the_same_peaks(shape, axis, monkeypatch):
     words = np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32) >> 3
     halves = (np.take(words, range(side, shape[axis], 2), axis) for side in (0, 1))

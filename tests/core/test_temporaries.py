@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optx
-from benchmarks.speed import gpt_shapes
+from benchmarks.harness import gpt_shapes
 from tests.catalog import OPTIMIZERS, nbytes, optimizer, stepper, temporaries
 
 PARAMS = {k: jax.ShapeDtypeStruct(s, jnp.float32) for k, s in gpt_shapes(layers=3).items()}

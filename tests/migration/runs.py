@@ -9,8 +9,6 @@ import numpy as np
 import optax
 from flax import serialization
 
-from tests.compat.replay import quick_jit
-
 RATE = optax.linear_schedule(0.02, 0.01, 10)
 
 
@@ -27,7 +25,7 @@ def gradient(params, seed):
 
 @functools.cache
 def _update(tx):
-    return quick_jit(tx.update)
+    return jax.jit(tx.update)
 
 
 def run(tx, params, steps=3, state=None):

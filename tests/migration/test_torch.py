@@ -1,5 +1,6 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -36,7 +37,7 @@ def test_finishes_a_run_that_torch_began(run):
     options = {"step": HALFWAY} if recipe.startswith(("SGD(lr=Step", "Muon")) else {}
     state = torch.import_state(tx, params, saved, run["halfway"], convert, strict=True, **options)
 
-    @replay.quick_jit
+    @jax.jit
     def step(params, state, grads):
         rows = {k: g for k, g in grads.items() if type(g) is tuple}
         grads = grads | {k: optx.IndexedSlices(*g, params[k].shape) for k, g in rows.items()}

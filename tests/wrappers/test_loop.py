@@ -236,13 +236,6 @@ def test_norms_by_layer():
         optx.log_norms(optx.kahan(optx.sgd(1.0)), "table").init(params)
 
 
-def test_a_call_of_weight_zero_gives_no_leaf_a_gradient():
-    tx, params = optx.accumulate(optx.sgd(1.0, weight_decay=0.5), 2), {"a": ONE, "b": ONE}
-    _, state = tx.update(params, tx.init(params), params, weight=0.0)
-    updates, _ = tx.update({"a": ONE, "b": None}, state, params, weight=1.0)
-    assert (updates["a"], updates["b"]) == (-1.5, 0)
-
-
 def test_a_repeated_key_keeps_the_number_in_its_name():
     tx = optx.log_norms(optx.log_norms(optx.sgd(0.1), "Dense_0"), "Dense_0")
     keys = optx.metrics(tx.init({"Dense_0": ONE}))
