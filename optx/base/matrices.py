@@ -139,14 +139,14 @@ def _treatments(
     paths, values, _ = trees.flatten(params)
     masked = trees.masked_paths(params)
     overrides = dict(checked_overrides(matrices))
-    matched = trees.first_match("matrices", list(overrides), paths + masked)
-    trees.warn_of_shadowed("matrices: the pattern", list(overrides), matched)
+    matched = trees.first_match("matrices", {key: key for key in overrides}, paths + masked)
+    trees.warn_of_shadowed("matrices: the pattern", overrides, matched)
     in_stack, model = trees.stacked_leaves(stacked, params), []
     for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=True):
         shape = np.shape(x)[is_stacked:] if is_inexact(x) else None
         model.append(Parameter(path, shape, is_stacked, owner))
     model += [Parameter(path, None) for path in masked]
-    choices = tuple(None if i is None else [*overrides.values()][i] for i in matched)
+    choices = tuple(None if key is None else overrides[key] for key in matched)
     return _decide(tuple(model), choices, others)[: len(paths)]
 
 

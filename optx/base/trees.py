@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
@@ -160,23 +160,25 @@ def _hits(pattern: str, paths: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(re.compile(fnmatch.translate(pattern)).match, paths))
 
 
-def first_match(name: str, keys: Sequence[Patterns], paths: Sequence[str]) -> list[int | None]:
-    """For each path, the index of the first of `keys` that matches it."""
-    owners: list[int | None] = [None] * len(paths)
-    for index, patterns in reversed(list(enumerate(keys))):
+def first_match(name: str, keys: Mapping[Any, Patterns], paths: Sequence[str]) -> list[Any]:
+    """For each path, the first of `keys` whose patterns match it, or None."""
+    owners: list[Any] = [None] * len(paths)
+    for key, patterns in reversed(list(keys.items())):
         for position in itertools.compress(range(len(paths)), matches(name, patterns, paths)):
-            owners[position] = index
+            owners[position] = key
     return owners
 
 
-def warn_of_shadowed(kind: str, names: Sequence[str], owners: list[int | None]) -> None:
-    """Warn of each of `names` to which `first_match` gave no leaf."""
-    for index in sorted(set(range(len(names))) - set(owners)) if owners else ():
-        warnings.warn(
-            f"{kind} {names[index]!r} gets no leaf: earlier patterns take all that it matches, and "
-            "the first match wins. Move it up.",
-            stacklevel=3,
-        )
+def warn_of_shadowed(kind: str, names: Iterable[Any], owners: Sequence[Any]) -> None:
+    """Warn of each of `names` that is no leaf's first match."""
+    used = set(owners)
+    for name in names:
+        if used and name not in used:
+            warnings.warn(
+                f"{kind} {name!r} gets no leaf: earlier patterns take all that it matches, and "
+                "the first match wins. Move it up.",
+                stacklevel=3,
+            )
 
 
 def mask_where(takes: Callable[[str, Any], Any]) -> Callable[[Any], Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from optx.config import translations
-from optx.config.files import Document
+from optx.config.files import NULLS, Document
 from optx.config.sections import ConfigError, Entry
 from optx.config.translations import CLASS_KEYS, Translation
 
@@ -100,7 +100,7 @@ def _strays(entry: Entry, document: Document, depth: int = 0) -> Iterator[Entry]
 def _is_off(entry: Entry) -> bool:
     value = entry.parsed()
     if isinstance(value, str):
-        return value.strip().lower() in ("", "~", "null", "none")
+        return value.strip().lower() in NULLS
     neutral = 1 if re.search("accumul|update_freq", entry.path) else 0
     return value is None or (isinstance(value, int | float) and value in (0, neutral))
 

@@ -22,8 +22,9 @@ MAX_VALUES = 20_000
 
 _TOO_DEEP = f"nesting goes past the limit of {MAX_DEPTH} levels; flatten it"
 _TOO_MANY = f"with aliases expanded, the config passes the limit of {MAX_VALUES:,} values"
-_GLOBAL_KEYS = ("epoch_num", "use_ema", "ema_decay", "ema_decay_type", "ema_gamma")
-_NULLS = ("", "~", "null", "none")
+EMA_KEYS = ("ema_decay", "ema_decay_type", "ema_gamma")
+_GLOBAL_KEYS = ("epoch_num", "use_ema", *EMA_KEYS)
+NULLS = ("", "~", "null", "none")
 _DATA_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
 # tomllib takes quadratic time on a long dotted key.
 _DEEP_TOML_KEY = re.compile(rf"""(\.[ \t]*([\w-]++|"[^"\n]*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
@@ -78,10 +79,10 @@ def read(config: Config) -> Document:
     section = _find(document, "Optimizer")
     if section is None and _find(document, "Global"):
         raise ConfigError("The config has a Global section but no Optimizer section; add one.")
-    is_found = section or document.keys() & {"name", "groups"}
-    for key, value in () if is_found else document.items():  # MMEngine, for one, nests it.
-        if isinstance(value, Mapping) and "optimizer" in value:
-            section = whole.child(key).child("optimizer", value["optimizer"])
+    if not (section or document.keys() & {"name", "groups"}):
+        for key, value in document.items():  # MMEngine, for one, nests it.
+            if isinstance(value, Mapping) and "optimizer" in value:
+                section = whole.child(key).child("optimizer", value["optimizer"])
     return Document(whole, copied(section or whole))
 
 
@@ -109,7 +110,7 @@ def copied(root: Entry) -> Entry:
         if isinstance(value, str):
             if "\N{REPLACEMENT CHARACTER}" in value:
                 raise entry.refusal("save the file as UTF-8")
-            return None if value.strip().lower() in _NULLS else value
+            return None if value.strip().lower() in NULLS else value
         if isinstance(value, Mapping):
             return {k: copy(entry.child(k, v), depth + 1) for k, v in value.items()}
         if isinstance(value, Sequence):

@@ -7,7 +7,7 @@ from optx.base import checks
 from optx.compat import curves
 from optx.config import calls
 from optx.config.calls import Call
-from optx.config.files import Document
+from optx.config.files import EMA_KEYS, Document
 from optx.config.names import Target
 from optx.config.sections import Entry, Run, Section
 
@@ -19,7 +19,7 @@ def ema_decay(document: Document, run: Run) -> Call | None:
     switch = document.get("Global", "use_ema") and document.setting("use_ema")
     if not (switch and switch.flag()):
         return None
-    given = {key: document.setting(key) for key in ("ema_decay", "ema_decay_type", "ema_gamma")}
+    given = {key: document.setting(key) for key in EMA_KEYS}
     section = Section(Entry("Global", {}), {key: entry for key, entry in given.items() if entry})
     return calls.call(Target("paddleocr.ModelEMA", ModelEMA), section, run)
 

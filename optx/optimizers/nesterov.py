@@ -11,9 +11,9 @@ from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.numerics import over_eps, safe_sqrt
 from optx.base.trees import Mask
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
+from optx.engine import Rule, RuleState, Slot, Slots, Step
 from optx.optimizers.averages import SQUARES, average, gain, log_of, moment_options
-from optx.optimizers.moments import adam_rule
+from optx.optimizers.moments import adam, adamw
 
 _PRODUCT = Slot(1.0, nonnegative=True)
 
@@ -47,15 +47,13 @@ def nadam(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.147  0.147]
     """
-    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
-    return optimizer(
-        rule,
-        learning_rate,
-        weight_decay=weight_decay,
-        mask=mask,
-        lazy=lazy,
-        state_dtype=state_dtype,
-    )
+    options: dict[str, Any] = {
+        "weight_decay": weight_decay,
+        "mask": mask,
+        "lazy": lazy,
+        "state_dtype": state_dtype,
+    }
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **options)
 
 
 @transformation
@@ -82,16 +80,13 @@ def nadamw(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.197  0.097]
     """
-    rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
-    return optimizer(
-        rule,
-        learning_rate,
-        weight_decay=weight_decay,
-        mask=mask,
-        decay="decoupled",
-        lazy=lazy,
-        state_dtype=state_dtype,
-    )
+    options: dict[str, Any] = {
+        "weight_decay": weight_decay,
+        "mask": mask,
+        "lazy": lazy,
+        "state_dtype": state_dtype,
+    }
+    return adamw(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **options)
 
 
 def nadam_rule(

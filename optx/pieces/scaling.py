@@ -64,13 +64,13 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
     """
     if not isinstance(factors, Mapping):
         raise TypeError(f"factors is {factors!r}; pass {{pattern: number or vector}}.")
-    keys = [trees.as_patterns("A key of factors", key) for key in factors]
-    values = [_factor(f"factors[{key!r}]", value) for key, value in factors.items()]
+    keys = {key: trees.as_patterns("A key of factors", key) for key in factors}
+    values = {key: _factor(f"factors[{key!r}]", value) for key, value in factors.items()}
 
     def fit(tree: Any) -> Callable[[Leaf], Any]:
         paths, leaves, _ = trees.flatten(tree)
         owners = trees.first_match("factors", keys, paths)
-        trees.warn_of_shadowed("The pattern", [",".join(key) for key in keys], owners)
+        trees.warn_of_shadowed("The pattern", keys, owners)
         chosen: list[Any] = [None if owner is None else values[owner] for owner in owners]
         for path, leaf, factor in zip(paths, leaves, chosen, strict=True):
             if leaf is not None and np.ndim(factor) and np.shape(leaf)[:1] != factor.shape:

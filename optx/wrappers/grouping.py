@@ -72,10 +72,10 @@ def groups(
 
     def init(params: Any) -> GroupsState:
         paths, leaves, treedef = trees.flatten(params)
-        first = trees.first_match("groups", list(patterns.values()), paths)
-        trees.warn_of_shadowed("The group", list(patterns), first)
+        names = assign(patterns, paths)
+        trees.warn_of_shadowed("The group", patterns, names)
         members: dict[str, list[int]] = {name: [] for name in (*patterns, DEFAULT)}
-        for position, name in enumerate(assign(patterns, paths)):
+        for position, name in enumerate(names):
             if is_inexact(leaves[position]):
                 members[name].append(position)
         if members[DEFAULT] and DEFAULT not in chosen:
@@ -146,6 +146,4 @@ def group_name(patterns: trees.Patterns) -> str:
 
 def assign(patterns: Mapping[str, trees.Patterns], paths: list[str]) -> list[str]:
     """The name of the first group whose patterns match each path."""
-    names = list(patterns)
-    first = trees.first_match("groups", list(patterns.values()), paths)
-    return [DEFAULT if index is None else names[index] for index in first]
+    return [DEFAULT if x is None else x for x in trees.first_match("groups", patterns, paths)]
