@@ -101,6 +101,17 @@ def test_shard_state_round_pieces_that_keep_vectors(kind):
     assert_nearly_equal(got, train(tx, tree(0), [tree(1), tree(2)])[0])
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_shard_state_gives_the_rounded_weights_of_one_device(kind):
+    grid, tx = mesh(kind), optx.kahan(optx.sgd(2.0**-9))
+    params, *grads = (tree(seed, jnp.bfloat16) for seed in range(4))
+    placed = [on(grid, x, {}) for x in (params, *grads)]
+    got, _ = train(optx.shard_state(tx, grid, "data"), placed[0], placed[1:])
+    for name, expected in train(tx, params, grads)[0].items():
+        np.testing.assert_array_equal(got[name], expected, strict=True)
+        assert got[name].sharding.is_fully_replicated
+
+
 def test_shard_state_beside_tensor_parallelism():
     grid = mesh("Explicit", (2, 4), ("data", "model"))
     with jax.set_mesh(grid):
