@@ -3,14 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from optx.base import checks, jax_names, trees
-from optx.base.numerics import is_half, is_inexact, widen
+from optx.base.numerics import is_inexact
 from optx.base.placement import spec_of
-from optx.base.traits import any_part, traits_of
+from optx.base.traits import traits_of
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, line_up
 from optx.wrappers import inner
@@ -84,17 +83,11 @@ def shard_state(
 
         return jax.tree.map(enter, tree, is_leaf=trees.is_leaf)
 
-    def gathered(update: Any, leaf: Leaf, rounded: bool) -> Any:
+    def gathered(update: Any, leaf: Leaf) -> Any:
         if not (isinstance(update, jax.Array) and is_inexact(update)):
             return update
         homes = (x for x in (leaf.param, leaf.as_passed) if isinstance(x, jax.Array))
-        home = next(map(spec_of, homes), ())
-        if not (rounded and is_half(leaf.param) and not is_half(update)):
-            return place(update, home)
-        # The new weight is exact in 16 bits, so it says as much as the update in half the bytes.
-        old = widen(jnp.asarray(leaf.param))
-        new = (split_dense(old) + split(update)).astype(leaf.param.dtype)
-        return widen(place(split(new), home)) - old
+        return place(update, next(map(spec_of, homes), ()))
 
     def on_mesh(x: Any) -> Any:
         if not (hasattr(x, "shape") or is_inexact(x)):
@@ -111,8 +104,7 @@ def shard_state(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         leaves, places = line_up(updates, params)
         updates, state = inner.run(tx, split_dense(updates), state, split_dense(params), extra)
-        rounded, steps = any_part(state, "rounds"), places.flatten(updates)
-        results = (gathered(x, leaf, rounded) for x, leaf in zip(steps, leaves, strict=True))
+        results = map(gathered, places.flatten(updates), leaves)
         return places.unflatten(results), split_state(state)
 
     return Transformation(init, update)

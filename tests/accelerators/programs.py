@@ -66,11 +66,3 @@ def initial_state(name):
 
 def muon_on_eight_chips(layout, shape):
     return matrix_mesh.cost(optx.muon(1e-3), layout, shape=shape)
-
-
-def rounded_weights_on_eight_chips(kind, shape):
-    mesh = compilers.mesh("v5e", (8,), kind=getattr(jax.sharding.AxisType, kind))
-    tx = optx.shard_state(accelerators.WORKLOADS["kahan"].ours(), mesh, "data")
-    return compilers.estimate(
-        compilers.compile_step(tx, ShapeDtypeStruct(shape, jnp.bfloat16), mesh)
-    )

@@ -67,12 +67,6 @@ def test_a_jitted_init_splits_the_state_like_its_parameter(in_child, name):
     assert local == pytest.approx(whole / 8, rel=0.01)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_shard_state_gathers_rounded_weights_in_16_bits(in_child, kind):
-    chip = in_child("rounded_weights_on_eight_chips", kind, (4096, 4096))
-    assert chip.collectives == {"all-gather": 2 * 4096**2}
-
-
 def test_will_it_fit(in_child):
     example = [sys.executable, Path(__file__).parents[2] / "examples/will_it_fit.py"]
     small = ["--topology", "v5e:2x2", "--layers", "1", "--length", "128"]
