@@ -135,6 +135,9 @@ def traffic(x):
     if x.opcode in ("copy-start", "slice-start"):  # A TPU's prefetch, or its writing back.
         ends = list(_ARRAY.finditer(x.shape))[:2]
         return min(map(_bytes, ends)) * sum("S(" not in end[4] for end in ends)
+    if x.name.startswith("gather_offload"):  # To a SparseCore. Its shape lists its operands first.
+        is_the_work = x.opcode == "custom-call-update"
+        return 2 * _bytes(list(_ARRAY.finditer(x.shape))[2]) if is_the_work else 0
     read = sum(
         min(_read(x, i), size(operand.shape))
         for i, operand in enumerate(x.operands)

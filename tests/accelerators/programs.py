@@ -31,8 +31,8 @@ def workload(name, shape="llama-mlp"):
     return accelerators.measure("v5e", name, "ours", accelerators.SHAPES[shape])[0]
 
 
-def lookup(name, width):
-    return accelerators.measure_lookup("v5e", name, width)
+def lookup(name, width, platform="v5e"):
+    return accelerators.measure_lookup(platform, name, width)
 
 
 def squarings(times, every):

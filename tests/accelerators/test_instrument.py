@@ -15,6 +15,11 @@ def test_loops_and_branches_count_as_they_run(in_child, times, every):
     assert estimate.open_loops == 0
 
 
+def test_a_gather_on_a_sparse_core_moves_only_its_rows(in_child):
+    rows = 4096 * 128 * 4
+    assert 6 * rows < in_child("lookup", "lazy", 128, "v6e").traffic < 100 * rows
+
+
 def test_an_abort_fails_only_its_own_call(in_child):
     with pytest.raises(RuntimeError, match="aborted in abort"):
         in_child("abort")
