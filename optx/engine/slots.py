@@ -83,10 +83,10 @@ class Slots:
                 f"The rule set slots.{name} to shape {np.shape(value)}, but it has the shape "
                 f"{old.values.shape}; give its Slot a shape if that isn't the gradient's."
             )
-        if np.shape(value) != old.values.shape:
+        slot, is_scalar = self._declared[name], np.shape(value) != old.values.shape
+        if is_scalar:
             value = jnp.zeros_like(old.values, wide_dtype([value])) + value
-        slot = self._declared[name]
-        if slot.shape is not None:
+        if is_scalar or slot.shape is not None:
             value = sharded_like(jnp.asarray(value), old.values)
         if slot.dtype is not None and is_inexact(old.values):
             self._unrounded[name] = value  # As with Optax's mu_dtype, this step goes on with it.

@@ -9,7 +9,7 @@ import optax
 
 from optx.base import checks, jax_names, trees
 from optx.base.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
-from optx.base.placement import replicated, zero_count
+from optx.base.placement import replicated, sharded_like, zero_count
 from optx.base.rows import IndexedSlices, densified
 from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
@@ -228,8 +228,8 @@ def _as_buffer(step: Any, total: jax.Array | None) -> jax.Array | None:
     if total is None:
         return None
     if isinstance(step, IndexedSlices):
-        step = jnp.zeros_like(total) + step  # Unlike to_dense, this keeps the sharding.
-    return step.astype(total.dtype)
+        step = sharded_like(jnp.zeros_like(total), total) + step
+    return sharded_like(step.astype(total.dtype), total)
 
 
 def _when(due: Any, fun: Callable[[Any], Any], carry: Any) -> Any:

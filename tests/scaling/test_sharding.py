@@ -216,3 +216,23 @@ def test_accumulated_rows_on_an_explicit_mesh(spec):
     table = jax.device_put(np.ones((16, 8), np.float32), NamedSharding(mesh("Explicit"), spec))
     got, _ = train(optx.accumulate(optx.adam(0.5, lazy=True), 2), table, [rows] * 2)
     assert_allclose(got, 1 - rows.to_dense() / 2, 1e-5)
+
+
+def reset(g, slots, step):
+    slots.mu = 0.0
+    return g
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.optimizer(optx.Rule(reset, {"mu": 0.0}), 0.5),
+        optx.accumulate(optx.groups({"rows": None}, optx.sgd(0.5)), 2),
+        optx.skip_nonfinite(optax.sgd(0.5, momentum=0.9)),
+    ],
+)
+def test_zeros_follow_their_parameter_with_no_mesh_in_context(tx):
+    params = on(mesh("Explicit", (2, 4), ("x", "y")), tree(0))
+    state = tx.init(params)
+    _, new = train(tx, params, [params | {"both": None}] * 2, state)
+    assert jax.tree.map(jax.typeof, new) == jax.tree.map(jax.typeof, state)
