@@ -21,6 +21,9 @@ use_abstract_mesh = jax.sharding.use_abstract_mesh
 _core: Any = jax.extend.core if hasattr(jax.extend.core, "valid_jaxtype") else jax.core
 jaxprs_in_params = _core.jaxprs_in_params
 
+CPU_DOT_IS_ACCURATE = jax.__version_info__ >= (0, 10)
+"""In JAX 0.8, a CPU's dot of 16M numbers can be 1% off."""
+
 
 def is_traced(x: Any) -> bool:
     """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""

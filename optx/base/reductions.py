@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from optx.base.fences import fenced
-from optx.base.jax_names import varying_axes
+from optx.base.jax_names import CPU_DOT_IS_ACCURATE, varying_axes
 from optx.base.numerics import abs_sq, real_dtype, safe_sqrt, wide_dtype, widen
 from optx.base.placement import is_local, partitioned
 from optx.base.rows import IndexedSlices
@@ -84,7 +84,7 @@ def _squares(
     def on_cpu() -> tuple[jax.Array, jax.Array]:
         # There each sum is a pass, and scaling is another unless a cast is needed anyway.
         unit = _SMALL_UNIT if any(x.dtype == jnp.bfloat16 for x in parts) else 1.0
-        first = total(_by_dot, unit)
+        first = total(_by_dot if CPU_DOT_IS_ACCURATE else _by_sum, unit)
         again = functools.partial(total, _by_rows, _LARGE_UNIT)
         return chosen(unit, first, lax.cond(jnp.isfinite(first), lambda: first, again))
 

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 import optx
 from tests.catalog import OPTIMIZERS, mesh, optimizer, sample, train, updates_of
 
+pytestmark = pytest.mark.quick
 PARAMS = {"a": jnp.array([1.0, -2.0]), "b": {"c": jnp.array([3.0, 0.5, -1.0])}}
 
 

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optx
 
+pytestmark = pytest.mark.quick
+
 
 def once(tx, grads, params=None):
     return tx.update(grads, tx.init(grads), params)[0]

@@ -13,6 +13,7 @@ import optx
 from tests.catalog import MORE_OPTIMIZERS, OPTIMIZERS, optimizer, updates_of
 from tests.core import papers
 
+pytestmark = pytest.mark.quick
 SHARED = [name for name in OPTIMIZERS + MORE_OPTIMIZERS if hasattr(optax, name)]
 
 

@@ -12,6 +12,7 @@ from flax import nnx
 from optx.base import trees
 from optx.base.matrices import View, describe, views
 
+pytestmark = pytest.mark.quick
 KEY = jax.random.key(0)
 
 

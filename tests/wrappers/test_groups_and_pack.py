@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optx
 from tests.catalog import OPTIMIZERS, adamw, mesh, nbytes, optimizer, sample, train
 
+pytestmark = pytest.mark.quick
 PARAMS = sample()
 GRADS = [sample(1), sample(2)]
 
