@@ -47,13 +47,19 @@ def nadam(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.147  0.147]
     """
-    options: dict[str, Any] = {
-        "weight_decay": weight_decay,
-        "mask": mask,
-        "lazy": lazy,
-        "state_dtype": state_dtype,
-    }
-    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **options)
+    return adam(
+        learning_rate,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        nesterov=nesterov,
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )
 
 
 @transformation
@@ -80,13 +86,19 @@ def nadamw(
         >>> print(jnp.array_str(updates, precision=3))
         [-0.197  0.097]
     """
-    options: dict[str, Any] = {
-        "weight_decay": weight_decay,
-        "mask": mask,
-        "lazy": lazy,
-        "state_dtype": state_dtype,
-    }
-    return adamw(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, **options)
+    return adamw(
+        learning_rate,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        nesterov=nesterov,
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )
 
 
 def nadam_rule(
