@@ -5,13 +5,14 @@ import typing
 import optax
 
 from optx import compat, rules, sign_decay, testing
-from optx.autodiff import sparse_grad, sparse_value_and_grad
-from optx.base.rows import IndexedSlices
+from optx import pickles as pickles
+from optx.arrays.indexed_slices import IndexedSlices
 from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.migration import MigrationWarning, migrate
+from optx.model.sparse_gradients import sparse_grad, sparse_value_and_grad
 from optx.optimizers import (
     adabound,
     adadelta,

@@ -3,25 +3,25 @@
 A function here checks its hyperparameters, each a number or a schedule, and returns a `Rule`.
 """
 
-from optx.optimizers.averaged_squares import adadelta_rule as adadelta
-from optx.optimizers.averaged_squares import rmsprop_rule as rmsprop
-from optx.optimizers.bounded import adabound_rule as adabound
-from optx.optimizers.evolved_sign import lion_rule as lion
-from optx.optimizers.factored import adafactor_rule as adafactor
-from optx.optimizers.heavy_ball import momentum_rule as momentum
-from optx.optimizers.infinity_norm import adamax_rule as adamax
-from optx.optimizers.moments import adam_rule as adam
-from optx.optimizers.nesterov import nadam_rule as nadam
-from optx.optimizers.orthogonal import muon_rule as muon
-from optx.optimizers.rectified import radam_rule as radam
-from optx.optimizers.rotated import soap_rule as soap
-from optx.optimizers.schedule_free import schedule_free_adamw_rule as schedule_free_adamw
-from optx.optimizers.sign import addsign_rule as addsign
-from optx.optimizers.sign import powersign_rule as powersign
-from optx.optimizers.summed_squares import adagrad_rule as adagrad
-from optx.optimizers.summed_squares import rowwise_adagrad_rule as rowwise_adagrad
-from optx.optimizers.trust_ratio import lamb_rule as lamb
-from optx.optimizers.trust_ratio import lars_rule as lars
+from optx.optimizers._adabound import adabound_rule as adabound
+from optx.optimizers._adadelta import adadelta_rule as adadelta
+from optx.optimizers._adafactor import adafactor_rule as adafactor
+from optx.optimizers._adagrad import adagrad_rule as adagrad
+from optx.optimizers._adagrad import rowwise_adagrad_rule as rowwise_adagrad
+from optx.optimizers._adam import adam_rule as adam
+from optx.optimizers._adamax import adamax_rule as adamax
+from optx.optimizers._addsign import addsign_rule as addsign
+from optx.optimizers._addsign import powersign_rule as powersign
+from optx.optimizers._lamb import lamb_rule as lamb
+from optx.optimizers._lars import lars_rule as lars
+from optx.optimizers._lion import lion_rule as lion
+from optx.optimizers._muon import muon_rule as muon
+from optx.optimizers._nadam import nadam_rule as nadam
+from optx.optimizers._radam import radam_rule as radam
+from optx.optimizers._rmsprop import rmsprop_rule as rmsprop
+from optx.optimizers._schedule_free import schedule_free_adamw_rule as schedule_free_adamw
+from optx.optimizers._sgd import momentum_rule as momentum
+from optx.optimizers._soap import soap_rule as soap
 
 __all__ = [
     "adabound",

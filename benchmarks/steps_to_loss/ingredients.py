@@ -8,8 +8,8 @@ from jax.numpy.linalg import norm
 
 import optx
 from benchmarks.steps_to_loss.contenders import KERNELS
+from optx.optimizers._muon import orthogonal_step
 from optx.optimizers.eigenbases import eigenvectors, refined, rotate, side_slots, unrotate
-from optx.optimizers.orthogonal import orthogonal_step
 
 JORDAN = [(3.4445, -4.775, 2.0315)] * 5
 B2, FREQUENCY, TINY = 0.95, 10, 1e-20

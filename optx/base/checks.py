@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import jax_names
+from optx.arrays import jax_names
 
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
@@ -103,3 +103,18 @@ def init_and_update(name: str, value: Any) -> optax.GradientTransformationExtraA
 def is_zero(value: Any) -> bool:
     """Whether `value` is absent or a literal zero, so that the work it controls can be left out."""
     return value is None or (isinstance(value, int | float) and value == 0)
+
+
+def checked_dtype(name: str, value: Any, choices: tuple[str, ...]) -> np.dtype | None:
+    """`value` as a dtype, if it is None or one of `choices`."""
+    if value is None:
+        return None
+    try:
+        if jnp.dtype(value).name in choices:
+            return jax.dtypes.canonicalize_dtype(value)
+    except TypeError:
+        pass
+    raise ValueError(
+        f"{name} is {value!r}; pass None or one of {', '.join(map(repr, choices))}. With "
+        "optax.inject_hyperparams, give it as a string or list it in static_args."
+    )

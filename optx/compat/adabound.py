@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from optx import engine, rules
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
+from optx.base.schedules import value_at
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import Betas
 from optx.compat.torch.scheduler import Scheduler, cycled_betas
-from optx.engine.decay import value_at
 from optx.engine.transform import Decay
 
 __all__ = ["AdaBound", "AdaBoundW"]

@@ -5,7 +5,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import optax
 
-from optx.base import checks, jax_names
+from optx.arrays import jax_names
+from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
 from optx.base.values import Transformation
 from optx.pieces.chaining import chain

@@ -6,7 +6,7 @@ m and v are moving averages of g and g², and c = 1 - beta^t, where t counts a l
 
 from optx import rules
 from optx.base.checks import ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import torch
 from optx.compat.arguments import Betas

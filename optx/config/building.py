@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optx import wrappers
-from optx.base import checks, trees, values
+from optx.base import checks, masks, trees, values
 from optx.base.values import Transformation
 from optx.config import dialects, files, paddleocr_averaging, stages
 from optx.config.calls import Call, as_schedule
@@ -146,7 +146,7 @@ def _count(entry: Entry | None) -> int | None:
 class Groups(NamedTuple):
     """Each group's patterns and its chain, or None if it is frozen, by the group's name."""
 
-    patterns: dict[str, trees.Patterns]
+    patterns: dict[str, masks.Patterns]
     chains: dict[str, Chain | None]
 
     @classmethod
@@ -158,7 +158,7 @@ class Groups(NamedTuple):
         unused = {k: v for k, v in shared.entries.items() if k not in shared.shared}
         for key, value in listed.value.items():
             key = str(key) if isinstance(key, int) else key
-            if not trees.is_patterns(key):
+            if not masks.is_patterns(key):
                 raise Entry(f"A key of {listed.path}", key).refusal("give a pattern like '*/bias'")
             name = DEFAULT if key == DEFAULT else group_name(key)
             if name != DEFAULT:

@@ -12,7 +12,7 @@ from typing import Any, get_origin
 import jax
 import jax.numpy as jnp
 
-from optx.base import checks, trees
+from optx.base import checks, masks, trees
 from optx.compat import curves
 from optx.config import names, paddleocr_schedules
 from optx.config.names import Target
@@ -196,7 +196,7 @@ def mask(entry: Entry) -> Call:
 
     def select(params: Any) -> Any:
         paths, leaves, treedef = trees.flatten(params)
-        pairs = zip(trees.matches(entry.path, patterns, paths), leaves, strict=True)
+        pairs = zip(masks.matches(entry.path, patterns, paths), leaves, strict=True)
         return treedef.unflatten([None if leaf is None else hit for hit, leaf in pairs])
 
     return Call("only", entry.path, {"patterns": patterns}, select)

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 import optax
 
-from optx.base import matrices, trees
+from optx.arrays.numerics import is_inexact
+from optx.base import masks, trees
 from optx.base.checks import Schedule
-from optx.base.numerics import is_inexact
 from optx.base.values import Value
 from optx.config import files, printing, rates, recipes
 from optx.config.building import Groups, build, optimizer_of, run_of
 from optx.config.calls import Call, as_schedule
 from optx.config.paddleocr_schedules import Curve
 from optx.config.stages import Chain
+from optx.model import matrices
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -202,7 +203,7 @@ def _data(value: Any, params: Any) -> Any:
         data["groups"] = [_group(value.result, name, params) for name in value.result.chains]
     for key, argument in value.arguments.items():
         if key.endswith("mask") and isinstance(argument, Call) and params is not None:
-            taken = trees.selected(argument.result, params)
+            taken = masks.selected(argument.result, params)
             data["arguments"][key]["leaves"] = _paths(params, taken)
     if "matrices" in value.arguments and params is not None:
         data |= _treatments(value.arguments, params)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optx import engine, wrappers
-from optx.base import trees
+from optx.base import masks
 from optx.base.checks import ScalarOrSchedule
 from optx.base.values import Transformation
 from optx.compat import shared_rules
@@ -21,7 +21,7 @@ def Momentum(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule,
     weight_decay: ScalarOrSchedule | None = None,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     lazy: bool = False,
     state_dtype: Any = None,
 ) -> Transformation:
@@ -36,7 +36,7 @@ def Adam(
     beta2: ScalarOrSchedule = 0.999,
     epsilon: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule | None = None,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     lazy: bool = False,
     state_dtype: Any = None,
 ) -> Transformation:
@@ -52,7 +52,7 @@ def AdamW(
     epsilon: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0.01,
     multi_precision: bool = False,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     lazy: bool = False,
     state_dtype: Any = None,
 ) -> Transformation:
@@ -67,7 +67,7 @@ def Adadelta(
     epsilon: ScalarOrSchedule = 1e-8,
     rho: ScalarOrSchedule = 0.95,
     weight_decay: ScalarOrSchedule | None = None,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     lazy: bool = False,
     state_dtype: Any = None,
 ) -> Transformation:
@@ -82,7 +82,7 @@ def RMSProp(
     rho: ScalarOrSchedule = 0.95,
     epsilon: ScalarOrSchedule = 1e-6,
     weight_decay: ScalarOrSchedule | None = None,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     lazy: bool = False,
     state_dtype: Any = None,
 ) -> Transformation:
@@ -104,7 +104,7 @@ def all_but(
         named = any(word in dotted or word in path for word in no_weight_decay_name)
         return not (named or (one_dim_param_no_weight_decay and np.ndim(leaf) == 1))
 
-    return trees.mask_where(decays)
+    return masks.mask_where(decays)
 
 
 def _optimizer(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from optx.base import jax_names
+from optx.arrays import jax_names
 from optx.base.checks import Schedule
 
 MAX_POINTS = 24

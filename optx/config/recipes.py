@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from optx import pieces, wrappers
-from optx.base import trees
+from optx.base import masks
 from optx.base.values import Value
 from optx.config.building import Groups
 from optx.config.calls import Call
@@ -67,7 +67,7 @@ def _argument(key: str, value: Any, path: str, where: str) -> Any:
         inner = stages(value, path)
         return inner if key == "tx" or len(inner) != 1 else inner[0]
     if key.endswith("mask") and value is not None:
-        patterns = trees.is_patterns(value) and {"patterns": trees.as_patterns(key, value)}
+        patterns = masks.is_patterns(value) and {"patterns": masks.as_patterns(key, value)}
         return Call("only", where, patterns or {"chosen_by": _kind(value)}, value)
     value = _plain(value)
     if key not in RATE_KEYS or value is None:

@@ -1,7 +1,8 @@
 """The engine turns a rule into a transformation. It alone knows of trees, dtypes and rows."""
 
-from optx.engine.rule import Rule, Slot
-from optx.engine.slots import Slots
+from optx.engine.rule import Rule
+from optx.engine.slot_access import Slots
+from optx.engine.slots import Slot
 from optx.engine.state import RuleState
 from optx.engine.step import Step
 from optx.engine.transform import optimizer, scale_by_rule

@@ -4,23 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from optx.base import trees
-from optx.base.numerics import is_inexact
-
-
-def value_at(value: Any, count: jax.Array) -> Any:
-    """A number as it is, or a schedule's value at the 0-based step `count`."""
-    if not callable(value):
-        return value
-    # Schedules mix the integer count with floats, which strict promotion would refuse.
-    with jax.numpy_dtype_promotion("standard"):
-        result = jnp.asarray(value(count))
-    if result.shape != ():
-        raise ValueError(f"The schedule {value!r} gave shape {result.shape}; return one number.")
-    return result if is_inexact(result) else result.astype(jnp.float32)
+from optx.base import masks
 
 
 def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
@@ -38,5 +24,5 @@ def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
 
 def decays_at(mask: Any, params: Any) -> Callable[[int], bool]:
     """Whether a position's leaf decays. Without `params` all do, so that their lack is reported."""
-    taken = None if mask is None or params is None else trees.selected(mask, params)
+    taken = None if mask is None or params is None else masks.selected(mask, params)
     return lambda position: taken is None or taken[position]

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optx.arrays.numerics import widen
 from optx.base import checks
-from optx.base.numerics import widen
 
 
 def keyword(extra: Mapping[str, Any], name: str, default: Any = None) -> Any:

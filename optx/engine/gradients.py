@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import jax_names, trees
-from optx.base.numerics import dtype_of, is_half, is_inexact, wide_dtype
-from optx.base.rows import IndexedSlices
+from optx.arrays import jax_names
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.arrays.numerics import dtype_of, is_half, is_inexact, wide_dtype
+from optx.base import trees
 
 
 class Leaf(NamedTuple):

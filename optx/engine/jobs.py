@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import jax
 
-from optx.base.numerics import dtype_of, wide_dtype
-from optx.engine.batches import step_batch
-from optx.engine.decay import value_at
+from optx.arrays.numerics import dtype_of, wide_dtype
+from optx.base.schedules import value_at
 from optx.engine.gradients import Leaf, missing_params
 from optx.engine.layout import Treatment
-from optx.engine.leaf import Inputs, Outputs, Plan, Shared, step_elements
 from optx.engine.rule import Rule
 from optx.engine.settings import Settings
 from optx.engine.step import MissingParamsError
+from optx.engine.step_leaf import Inputs, Outputs, Plan, Shared, step_elements
+from optx.engine.step_matrices import step_batch
 
 
 class Job(NamedTuple):

@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.base import jax_names, storage, trees
-from optx.base.numerics import is_inexact, wide_dtype
-from optx.base.placement import filled_like, partitioned, replicated
-from optx.base.rows import IndexedSlices
-from optx.base.spread import made_at_rest, mesh_of
-from optx.base.storage import Stored
-from optx.engine.rule import Rule, Slot
-from optx.engine.slots import dtype_for
+from optx.arrays import jax_names
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.arrays.numerics import is_inexact, wide_dtype
+from optx.arrays.sharding import filled_like, partitioned, replicated
+from optx.base import trees
+from optx.engine.across_devices import made_at_rest, mesh_of
+from optx.engine.rule import Rule
+from optx.engine.slot_access import dtype_for
+from optx.engine.slots import Slot
 from optx.engine.views import View, as_rows
+from optx.storage import formats
+from optx.storage.formats import Stored
 
 
 class Treatment(NamedTuple):
@@ -51,7 +54,7 @@ class Treatment(NamedTuple):
                 )
             shape = self._shape(name, slot, path, np.shape(param))
             if shape is not None:
-                layouts[name] = storage.layout(
+                layouts[name] = formats.layout(
                     shape,
                     asked,
                     signed=not slot.nonnegative,
@@ -159,7 +162,7 @@ class Treatment(NamedTuple):
 def _encoded(x: jax.Array, values: Any, scales: tuple[tuple[str, Any], ...]) -> Stored:
     """`x` in this layout. Outside `jit`, each of its many steps would be compiled."""
     like = Stored(values, dict(scales))
-    return storage.format_of(like).encode(x, like, storage.to_nearest)
+    return formats.format_of(like).encode(x, like, formats.to_nearest)
 
 
 @dataclasses.dataclass(frozen=True)

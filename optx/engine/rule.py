@@ -10,48 +10,9 @@ import jax
 import numpy as np
 
 from optx.base import checks, values
+from optx.engine.slots import Slot, as_slot
 
 Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
-Rounding: TypeAlias = Literal["dithered", "nearest", "precise"]
-
-RATE_INSIDE = "rate inside"
-"""The `Slot.meaning` of a momentum buffer that holds steps, already times the rate."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """A buffer that a rule keeps for each parameter.
-
-    Args:
-        initial: Its value before the first step: a number, or a function of the parameter.
-        nonnegative: Whether it holds magnitudes, such as an average of squares. Such a slot is real
-            for complex parameters, and 8-bit storage never rounds it down to zero, so declare it
-            for anything that the rule divides by.
-        dtype: A fixed dtype in place of the optimizer's `state_dtype`. It is rounded to nearest,
-            and only after the step.
-        shape: For a slot that isn't shaped like `g`, a function of the sizes of `g` that gives its
-            shape. Such a slot ignores `state_dtype`. Where the function gives None, the slot is
-            absent and reads as None.
-        meaning: A word that tells this slot from other rules' slots of the same name, so that
-            `migrate` doesn't carry one into the other.
-        rounding: How a small `state_dtype` rounds it. `"dithered"` is right on average, but noisy.
-            A running maximum would collect that noise, so declare it `"nearest"`, and the average
-            that it watches `"precise"`, which takes a second byte in 8-bit state.
-
-    Examples:
-        >>> import optx
-        >>> optx.Slot(0.1, nonnegative=True).initial
-        0.1
-        >>> optx.Slot(shape=lambda rows, columns: (rows, rows)).shape(2, 3)
-        (2, 2)
-    """
-
-    initial: checks.Scalar | Callable[[jax.Array], jax.Array] = 0.0
-    nonnegative: bool = False
-    dtype: Any = None
-    shape: Callable[..., tuple[int, ...] | None] | None = None
-    meaning: str | None = None
-    rounding: Rounding = "dithered"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +101,7 @@ class Rule:
         if not isinstance(slots, Mapping | None):
             raise TypeError(f"slots is {slots!r}; map names to initial values, as in {{'mu': 0}}.")
         self.update = update
-        self.slots = {name: _as_slot(name, slot) for name, slot in (slots or {}).items()}
+        self.slots = {name: as_slot(name, slot) for name, slot in (slots or {}).items()}
         self.applies_rate = checks.flag("applies_rate", applies_rate)
         self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
         self._set_options(**{name: x for name, x in options.items() if x is not None})
@@ -234,18 +195,3 @@ def _as_hyperparameter(name: str, value: Any) -> Any:
     if not (callable(value) or isinstance(value, Hashable)):
         raise TypeError(f"{name} is {value!r}; pass a number, a schedule or a hashable constant.")
     return value
-
-
-def _as_slot(name: str, slot: Slot | checks.Scalar) -> Slot:
-    if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
-        raise ValueError(f"slots has the name {name!r}; use an identifier with no leading _.")
-    slot = slot if isinstance(slot, Slot) else Slot(slot)
-    checks.choice(f"rounding of slot {name}", slot.rounding, get_args(Rounding))
-    if not (slot.shape is None or callable(slot.shape)):
-        raise TypeError(
-            f"The shape of slot {name} is {slot.shape!r}; pass a function of the gradient's sizes, "
-            "such as lambda rows, columns: (rows,)."
-        )
-    interval = "[0, inf)" if slot.nonnegative else "(-inf, inf)"
-    initial = checks.scheduled(f"slot {name}", slot.initial, interval)
-    return dataclasses.replace(slot, initial=initial)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from optx.base import checks, matrices, trees
+from optx.base import checks, masks
 from optx.engine.layout import Treatment
 from optx.engine.rule import ByLeaf, Rule
 from optx.engine.views import Layers
+from optx.model import matrices, stacks
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class Settings:
     lazy: bool
     state_dtype: np.dtype | None
     shared_count: bool
-    stacked: trees.Patterns | None
+    stacked: masks.Patterns | None
     matrices: matrices.Overrides | None
     cautious: bool
     cautious_decay: bool
@@ -34,7 +35,7 @@ class Settings:
         plain = Treatment(rule, None, False, self.lazy, self.state_dtype)
         if rule.scope != "matrix" and self.stacked is None:
             return dict.fromkeys(positions, plain)
-        stacked = trees.stacked_leaves(self.stacked, params)
+        stacked = [axis is not None for axis in stacks.layer_axes(self.stacked, params)]
         if rule.scope != "matrix":
             view = Layers() if rule.scope == "tensor" else None
             layers = plain._replace(view=view, stacked=True)
@@ -52,7 +53,7 @@ class Settings:
     def flags(self, params: Any) -> dict[str, list[bool]]:
         """Each leaf's value of each of the rule's `ByLeaf` hyperparameters."""
         return {
-            name: trees.selected(value.mask, params, name)
+            name: masks.selected(value.mask, params, name)
             for name, value in self.rule.hyperparameters.items()
             if isinstance(value, ByLeaf)
         }

@@ -1,116 +1,67 @@
-"""Let a rule read and write slots as plain arrays, whatever their format."""
+"""What a rule declares about each buffer that it keeps."""
 
-import functools
-import zlib
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from optx.base import storage
-from optx.base.numerics import is_inexact, real_dtype, wide_dtype
-from optx.base.placement import sharded_like
-from optx.base.rows import put_rows, take_rows
-from optx.base.storage import Stored
-from optx.engine.rule import Slot
-from optx.engine.step import Step
+from optx.base import checks
+
+Rounding: TypeAlias = Literal["dithered", "nearest", "precise"]
 
 
-def checked_dtype(name: str, value: Any, choices: tuple[str, ...]) -> np.dtype | None:
-    """`value` as a dtype, if it is None or one of `choices`."""
-    if value is None:
-        return None
-    try:
-        if jnp.dtype(value).name in choices:
-            return jax.dtypes.canonicalize_dtype(value)
-    except TypeError:
-        pass
-    raise ValueError(
-        f"{name} is {value!r}; pass None or one of {', '.join(map(repr, choices))}. With "
-        "optax.inject_hyperparams, give it as a string or list it in static_args."
-    )
+RATE_INSIDE = "rate inside"
+"""The `Slot.meaning` of a momentum buffer that holds steps, already times the rate."""
 
 
-def dtype_for(slot: Slot, dtype: np.dtype) -> np.dtype:
-    """The dtype in which a rule that computes in `dtype` reads `slot`."""
-    return real_dtype(dtype) if slot.nonnegative else dtype
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """A buffer that a rule keeps for each parameter.
 
+    Args:
+        initial: Its value before the first step: a number, or a function of the parameter.
+        nonnegative: Whether it holds magnitudes, such as an average of squares. Such a slot is real
+            for complex parameters, and 8-bit storage never rounds it down to zero, so declare it
+            for anything that the rule divides by.
+        dtype: A fixed dtype in place of the optimizer's `state_dtype`. It is rounded to nearest,
+            and only after the step.
+        shape: For a slot that isn't shaped like `g`, a function of the sizes of `g` that gives its
+            shape. Such a slot ignores `state_dtype`. Where the function gives None, the slot is
+            absent and reads as None.
+        meaning: A word that tells this slot from other rules' slots of the same name, so that
+            `migrate` doesn't carry one into the other.
+        rounding: How a small `state_dtype` rounds it. `"dithered"` is right on average, but noisy.
+            A running maximum would collect that noise, so declare it `"nearest"`, and the average
+            that it watches `"precise"`, which takes a second byte in 8-bit state.
 
-class Slots:
-    """One leaf's slots as attributes, for the duration of one call of a rule.
-
-    An assignment stores at once, and a later read returns what was stored. The update therefore
-    depends on the new buffer and not on the old one, which lets XLA overwrite it in place.
+    Examples:
+        >>> import optx
+        >>> optx.Slot(0.1, nonnegative=True).initial
+        0.1
+        >>> optx.Slot(shape=lambda rows, columns: (rows, rows)).shape(2, 3)
+        (2, 2)
     """
 
-    _stored: dict[str, Stored]
-    _declared: Mapping[str, Slot]
-    _step: Step
-    _dtype: np.dtype
-    _rows: jax.Array | None
-    _keep: jax.Array | None
-    _unrounded: dict[str, jax.Array]
+    initial: checks.Scalar | Callable[[jax.Array], jax.Array] = 0.0
+    nonnegative: bool = False
+    dtype: Any = None
+    shape: Callable[..., tuple[int, ...] | None] | None = None
+    meaning: str | None = None
+    rounding: Rounding = "dithered"
 
-    def __init__(
-        self,
-        stored: dict[str, Stored],
-        declared: Mapping[str, Slot],
-        step: Step,
-        dtype: np.dtype,
-        rows: jax.Array | None = None,
-        keep: jax.Array | None = None,
-    ) -> None:
-        """Assignments replace entries of `stored`: only its `rows` if given, and only if `keep`."""
-        vars(self).update(_stored=stored, _declared=declared, _step=step, _dtype=dtype)
-        vars(self).update(_rows=rows, _keep=keep, _unrounded={})
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self._unrounded:
-            return self._unrounded[name]
-        if (part := self._part(name)) is None:
-            return None
-        return storage.format_of(part).decode(part, dtype_for(self._declared[name], self._dtype))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if (old := self._part(name)) is None:
-            if value is not None:
-                raise ValueError(f"The rule set slots.{name} where its Slot's shape gives None.")
-            return
-        if np.shape(value) not in ((), old.values.shape):
-            raise ValueError(
-                f"The rule set slots.{name} to shape {np.shape(value)}, but it has the shape "
-                f"{old.values.shape}; give its Slot a shape if that isn't the gradient's."
-            )
-        slot, is_scalar = self._declared[name], np.shape(value) != old.values.shape
-        if is_scalar:
-            value = jnp.zeros_like(old.values, wide_dtype([value])) + value
-        if is_scalar or slot.shape is not None:
-            value = sharded_like(jnp.asarray(value), old.values)
-        if slot.dtype is not None and is_inexact(old.values):
-            self._unrounded[name] = value  # As with Optax's mu_dtype, this step goes on with it.
-        form = storage.format_of(old, stochastic=slot.dtype is None)
-        if self._keep is not None:
-            # The old value encodes to itself. To select afterwards, XLA would copy the slot.
-            value = jnp.where(self._keep, value, form.decode(old, dtype_for(slot, self._dtype)))
-        dither = functools.partial(self._step.dither, zlib.crc32(name.encode()))
-        bits = storage.to_nearest if slot.rounding == "nearest" else dither
-        new = form.encode(value, old, bits, self._keep)
-        if (rows := self._rows) is not None:
-            new = jax.tree.map(
-                lambda whole, x: put_rows(whole, rows, x) if x.ndim else x, self._stored[name], new
-            )
-        self._stored[name] = new
-
-    def _part(self, name: str) -> Stored | None:
-        if name not in self._declared:
-            raise AttributeError(
-                f"The rule uses slots.{name} but declares only {list(self._declared)}; "
-                "add it to the Rule's slots."
-            )
-        stored, rows = self._stored.get(name), self._rows
-        if rows is None:
-            return stored
-        # All rows share a scalar.
-        return jax.tree.map(lambda x: take_rows(x, rows) if x.ndim else x, stored)
+def as_slot(name: str, slot: Slot | checks.Scalar) -> Slot:
+    """`slot`, checked. A number stands for a slot with that initial value."""
+    if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_"):
+        raise ValueError(f"slots has the name {name!r}; use an identifier with no leading _.")
+    slot = slot if isinstance(slot, Slot) else Slot(slot)
+    checks.choice(f"rounding of slot {name}", slot.rounding, get_args(Rounding))
+    if not (slot.shape is None or callable(slot.shape)):
+        raise TypeError(
+            f"The shape of slot {name} is {slot.shape!r}; pass a function of the gradient's sizes, "
+            "such as lambda rows, columns: (rows,)."
+        )
+    interval = "[0, inf)" if slot.nonnegative else "(-inf, inf)"
+    initial = checks.scheduled(f"slot {name}", slot.initial, interval)
+    return dataclasses.replace(slot, initial=initial)

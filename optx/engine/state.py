@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx.base import storage, trees
-from optx.base.numerics import wide_dtype
-from optx.base.storage import Stored
+from optx.arrays.numerics import wide_dtype
+from optx.base import trees
 from optx.base.traits import declare_own, redeclared, traits_of
+from optx.storage import formats
+from optx.storage.formats import Stored
 
 
 def _metrics(state: Any) -> dict[str, jax.Array]:
@@ -131,7 +132,7 @@ class Evaluate(NamedTuple):
             param = jnp.asarray(leaves[positions[path]])
             dtype = wide_dtype([param])
             slots = {
-                name: storage.format_of(stored).decode(stored, dtype)
+                name: formats.format_of(stored).decode(stored, dtype)
                 for name, stored in table.read(own_position, path).items()
             }
             weight = self.function(param.astype(dtype), **slots)

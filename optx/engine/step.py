@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.base import checks, noise
+from optx.arrays import rounding
+from optx.base import checks
 
 T = TypeVar("T")
 
@@ -86,7 +87,7 @@ class Step:
     def random_bits(self, seed: Any = 0) -> jax.Array:
         """Uniform uint32 values shaped like `g`, fresh for each seed, step, leaf and element."""
         return self._bits(
-            noise.mix(jnp.asarray(seed, jnp.uint32)) + self._counts.astype(jnp.uint32)
+            rounding.mix(jnp.asarray(seed, jnp.uint32)) + self._counts.astype(jnp.uint32)
         )
 
     def dither(self, seed: int = 0) -> jax.Array:
@@ -103,10 +104,10 @@ class Step:
         return start + self._own(counts * golden)
 
     def _bits(self, keys: jax.Array) -> jax.Array:
-        key = self._own(noise.mix(noise.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32)))
+        key = self._own(rounding.mix(rounding.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32)))
         if self._layer is not None:
-            key = noise.mix(key + self._layer.astype(jnp.uint32))
-        return noise.random_bits(key, self._g.shape, self._rows)
+            key = rounding.mix(key + self._layer.astype(jnp.uint32))
+        return rounding.random_bits(key, self._g.shape, self._rows)
 
     def _own(self, per_leaf: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(per_leaf, [self._position], [1]).reshape(())

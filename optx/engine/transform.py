@@ -2,16 +2,16 @@
 
 from typing import Any, Literal, TypeAlias, get_args
 
-from optx.base import checks, trees
-from optx.base.matrices import Overrides, checked_overrides
+from optx.base import checks, masks
+from optx.base.checks import checked_dtype
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask
-from optx.engine.initial import initial_state
+from optx.engine.init import initial_state
 from optx.engine.rule import Rule
 from optx.engine.settings import Settings
-from optx.engine.slots import checked_dtype
 from optx.engine.state import RuleState
-from optx.engine.walk import step_tree
+from optx.engine.step_tree import step_tree
+from optx.model.matrices import Overrides, checked_overrides
 
 Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled"]
 
@@ -22,12 +22,12 @@ def optimizer(
     learning_rate: checks.ScalarOrSchedule | None,
     *,
     weight_decay: checks.ScalarOrSchedule | None = None,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     decay: Decay = "coupled",
     lazy: bool = False,
     state_dtype: checks.StateDtype = None,
     shared_count: bool = False,
-    stacked: trees.Patterns | None = None,
+    stacked: masks.Patterns | None = None,
     matrices: Overrides | None = None,
     cautious: bool = False,
     cautious_decay: bool = False,
@@ -87,7 +87,7 @@ def optimizer(
         checks.flag("lazy", lazy),
         checked_dtype("state_dtype", state_dtype, ("float32", "float64", "bfloat16", "int8")),
         checks.flag("shared_count", shared_count),
-        None if stacked is None else trees.as_patterns("stacked", stacked) or None,
+        None if stacked is None else masks.as_patterns("stacked", stacked) or None,
         matrices,
         checks.flag("cautious", cautious),
         checks.flag("cautious_decay", cautious_decay),
@@ -137,7 +137,7 @@ def scale_by_rule(
     *,
     lazy: bool = False,
     state_dtype: checks.StateDtype = None,
-    stacked: trees.Patterns | None = None,
+    stacked: masks.Patterns | None = None,
     matrices: Overrides | None = None,
 ) -> Transformation[RuleState]:
     """Make a piece from a rule: g ↦ d(g), with no rate and no change of sign.

@@ -7,9 +7,7 @@ import jax
 
 from optx.base import trees
 from optx.migration import nested
-from optx.migration.portable import (
-    Part,
-)
+from optx.migration.portable import Part
 
 
 class Model(NamedTuple):

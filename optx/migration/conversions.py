@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from optx.base.numerics import abs_sq, safe_divide
-from optx.engine.rule import RATE_INSIDE
+from optx.arrays.numerics import abs_sq, safe_divide
+from optx.engine.slots import RATE_INSIDE
 from optx.migration.portable import INFINITY_NORM, SUMS, UNKNOWN, Held, Part, host
 from optx.migration.writing import computed
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.base import trees
-from optx.base.numerics import dtype_of, wide_dtype
-from optx.base.storage import Stored
+from optx.arrays.numerics import dtype_of, wide_dtype
+from optx.base import masks, trees
 from optx.migration import nested
+from optx.storage.formats import Stored
 from optx.wrappers.buffers import Entry
 
 _LEAVES_A_BUFFER = 32
@@ -63,7 +63,7 @@ def group_members(name: str, names: Iterable[str], paths: list[str]) -> list[lis
 
     def matched(group: str) -> set[str]:
         try:
-            flags = trees.matches("groups", [x for x in group.split(",") if x], paths)
+            flags = masks.matches("groups", [x for x in group.split(",") if x], paths)
         except ValueError:
             return set()
         return set(itertools.compress(paths, flags))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optx.base import trees
+from optx.base import masks, trees
 from optx.migration import conversions
 from optx.migration.portable import INFINITY_NORM, SUMS, UNKNOWN, Part, host
 from optx.migration.report import Report
@@ -84,7 +84,7 @@ class Matcher:
                 f"trust has {min(unknown)!r}, but the old state's slots are {sorted(names)}."
             )
         paths, patterns = list(self.params), [x for x in self.afresh if x not in names]
-        chosen = zip(paths, trees.matches("afresh", patterns, paths), strict=True)
+        chosen = zip(paths, masks.matches("afresh", patterns, paths), strict=True)
         return names.intersection(self.afresh) | {path for path, taken in chosen if taken}
 
     def _paired(self, path: str, name: str) -> Iterator[Link]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import optax
 
-from optx.base import checks, jax_names, trees
+from optx.arrays import jax_names
+from optx.base import checks, masks, trees
 from optx.migration import conversions, counters, nested, writing
 from optx.migration.context import Model
 from optx.migration.matching import Matcher
@@ -21,7 +22,7 @@ def migrate(
     *,
     renamed: Mapping[str, str] | None = None,
     strict: bool = False,
-    afresh: trees.Patterns = (),
+    afresh: masks.Patterns = (),
     trust: str | Sequence[str] = (),
     step: int | None = None,
 ) -> Any:
@@ -66,7 +67,7 @@ def migrate(
         _rename(parts, renamed)
         return parts
 
-    options = trees.as_patterns("afresh", afresh), trees.as_patterns("trust", trust)
+    options = masks.as_patterns("afresh", afresh), masks.as_patterns("trust", trust)
     return filled(olds, tx, params, strict, step, Report(), *options)
 
 
@@ -98,7 +99,7 @@ def filled(
 
 def _checked_renames(renamed: Any, paths: list[str]) -> dict[str, str]:
     renamed = {} if renamed is None else renamed
-    if not isinstance(renamed, Mapping) or not trees.is_patterns([*renamed, *renamed.values()]):
+    if not isinstance(renamed, Mapping) or not masks.is_patterns([*renamed, *renamed.values()]):
         raise TypeError(f"renamed is {renamed!r}; pass {{old path: new path}}.")
     for old, new in renamed.items():
         if not any(_is_under(path, new) for path in paths):

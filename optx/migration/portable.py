@@ -13,8 +13,8 @@ import numpy as np
 from jax.tree_util import Partial
 
 from optx import rules
-from optx.base import storage
-from optx.base.storage import Stored
+from optx.storage import formats
+from optx.storage.formats import Stored
 
 UNKNOWN = "unknown"
 """The meaning of a slot that was restored as plain data, which doesn't record one."""
@@ -29,7 +29,7 @@ def decoded(stored: Stored) -> jax.Array:
     """A slot in today's formats, in at least float32."""
     wide = stored.values.dtype in (jnp.float64, jnp.complex64, jnp.complex128)
     dtype = stored.values.dtype if wide else np.dtype(np.float32)
-    return storage.format_of(stored).decode(stored, dtype)
+    return formats.format_of(stored).decode(stored, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

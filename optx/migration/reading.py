@@ -6,19 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from optx.arrays.numerics import is_inexact
 from optx.base import trees
-from optx.base.numerics import is_inexact
-from optx.base.storage import Stored
 from optx.base.traits import traits_of
 from optx.migration import format1, nested, rule_states
 from optx.migration.context import Context, Model
 from optx.migration.nested import fields
-from optx.migration.portable import (
-    SUMS,
-    Held,
-    Part,
-    host,
-)
+from optx.migration.portable import SUMS, Held, Part, host
+from optx.storage.formats import Stored
 from optx.wrappers.buffers import Entry
 
 # Other parts, by a field that only they have: their kind, and optx's names for Optax's fields.

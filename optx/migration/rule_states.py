@@ -6,21 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx.base import trees
-from optx.base.storage import Stored
 from optx.base.traits import traits_of
-from optx.engine.rule import RATE_INSIDE
+from optx.engine.slots import RATE_INSIDE
 from optx.migration import format1, nested
 from optx.migration.context import Context
 from optx.migration.nested import fields
-from optx.migration.portable import (
-    LARGEST_AXES,
-    ROTATED,
-    UNKNOWN,
-    Count,
-    Held,
-    Part,
-    decoded,
-)
+from optx.migration.portable import LARGEST_AXES, ROTATED, UNKNOWN, Count, Held, Part, decoded
+from optx.storage.formats import Stored
 
 # The slots of Optax's rules, with the types of state in which they mean what optx's do.
 OPTAX_RULES = {

@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
-from optx.base import storage
-from optx.base.storage import Stored
 from optx.migration import nested
 from optx.migration.portable import Held, decoded, host
+from optx.storage import formats
+from optx.storage.formats import Stored
 
 # Optax's slots that a rule divides by, and the slots whose start needs no correction.
 _OPTAX_DIVISORS = {"nu", "v", "v_row", "v_col"}
@@ -120,7 +120,7 @@ class _Filler:
             values = old() if jnp.iscomplexobj(x) else old().real
             slot = _grown(values.astype(x.dtype), x[span].reshape(shape), is_divisor)
             x = slot if offset is None else x.at[span].set(slot.ravel())
-        return storage.format_of(fresh).encode(x, fresh, storage.to_nearest)
+        return formats.format_of(fresh).encode(x, fresh, formats.to_nearest)
 
 
 def _grown(old: jax.Array, fresh: jax.Array, is_divisor: bool) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from optx.base.numerics import safe_divide
+from optx.arrays.numerics import safe_divide
 from optx.engine import Slot
 
 Sides: TypeAlias = tuple[Array | None, Array | None]

@@ -1,11 +1,12 @@
 """Small transformations to compose with `optax.chain`."""
 
-from optx.optimizers.averaged_squares import scale_by_adadelta, scale_by_rmsprop
-from optx.optimizers.bounded import scale_by_adabound
-from optx.optimizers.heavy_ball import scale_by_momentum
-from optx.optimizers.moments import scale_by_adam, scale_by_amsgrad
-from optx.optimizers.sign import scale_by_addsign, scale_by_powersign
-from optx.optimizers.summed_squares import scale_by_adagrad
+from optx.optimizers._adabound import scale_by_adabound
+from optx.optimizers._adadelta import scale_by_adadelta
+from optx.optimizers._adagrad import scale_by_adagrad
+from optx.optimizers._adam import scale_by_adam, scale_by_amsgrad
+from optx.optimizers._addsign import scale_by_addsign, scale_by_powersign
+from optx.optimizers._rmsprop import scale_by_rmsprop
+from optx.optimizers._sgd import scale_by_momentum
 from optx.pieces.chaining import chain
 from optx.pieces.clipping import clip, clip_by_global_norm, clip_by_norm
 from optx.pieces.penalties import add_decayed_weights, add_l1_decay

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx.base import checks, trees
-from optx.base.numerics import real_dtype, wide_dtype, widen
-from optx.base.placement import replicated
-from optx.base.reductions import entries, layer_norms, norm
-from optx.base.rows import IndexedSlices, densified, merged, take_rows
+from optx.arrays.indexed_slices import IndexedSlices, densified, merged, take_rows
+from optx.arrays.norms import entries, layer_norms, norm
+from optx.arrays.numerics import real_dtype, wide_dtype, widen
+from optx.arrays.sharding import replicated
+from optx.base import checks, masks
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, scaled, scaled_layers
+from optx.model import stacks
 from optx.pieces.stateless import NoState, by_tensor, is_empty, leafwise
 
 
@@ -50,7 +51,7 @@ def clip_by_norm(
     max_norm: checks.Scalar,
     *,
     axis_name: Hashable | None = None,
-    stacked: trees.Patterns | None = None,
+    stacked: masks.Patterns | None = None,
 ) -> Transformation[NoState]:
     """g ↦ g·min(1, max_norm/‖g‖) for each tensor, with `axis_name` as in `clip_by_global_norm`.
 
@@ -64,10 +65,10 @@ def clip_by_norm(
         [1.5 2. ] [0.5]
     """
     limit = checks.number("max_norm", max_norm, "[0, inf]")
-    stacked = None if stacked is None else trees.as_patterns("stacked", stacked)
+    stacked = None if stacked is None else masks.as_patterns("stacked", stacked)
 
     def fit(tree: Any) -> Callable[[Leaf], Any]:
-        layered = trees.stacked_leaves(stacked, tree)
+        layered = [axis is not None for axis in stacks.layer_axes(stacked, tree)]
 
         def clipped(leaf: Leaf) -> Any:
             g = merged(leaf.grad)

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx.base import checks, trees
-from optx.base.numerics import wide_dtype, widen
-from optx.base.placement import zero_count
-from optx.base.rows import IndexedSlices, densified, take_rows
+from optx.arrays.indexed_slices import IndexedSlices, densified, take_rows
+from optx.arrays.numerics import wide_dtype, widen
+from optx.arrays.sharding import zero_count
+from optx.base import checks, masks
+from optx.base.schedules import value_at
 from optx.base.traits import declare_own, redeclared
 from optx.base.values import Transformation, transformation
-from optx.engine.decay import check_mask, decays_at, value_at
+from optx.engine.decay import check_mask, decays_at
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, require_params, scaled
 from optx.pieces.stateless import is_empty
@@ -32,7 +33,7 @@ LazyPenaltyState = redeclared(PenaltyState, lazy=True)  # Pickled states of form
 @transformation
 def add_decayed_weights(
     weight_decay: checks.ScalarOrSchedule = 0.0,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     *,
     lazy: bool = False,
 ) -> Transformation[PenaltyState]:
@@ -61,7 +62,7 @@ def add_decayed_weights(
 @transformation
 def add_l1_decay(
     weight_decay: checks.ScalarOrSchedule = 0.0,
-    mask: trees.Mask | None = None,
+    mask: masks.Mask | None = None,
     *,
     lazy: bool = False,
 ) -> Transformation[PenaltyState]:
@@ -95,7 +96,7 @@ def _add_penalty(
         return map_values(lambda g: g + penalty, grad.astype(dtype))
 
     def init(params: Any) -> PenaltyState:
-        trees.selected(mask, params)  # Refuse a bad mask now, not at the first step.
+        masks.selected(mask, params)  # Refuse a bad mask now, not at the first step.
         kind = redeclared(PenaltyState, lazy=lazy, scope="element" if mask is None else "tensor")
         return kind(zero_count(params))
 

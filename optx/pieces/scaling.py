@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import checks, trees
-from optx.base.numerics import real_dtype, wide_dtype, widen
-from optx.base.placement import replicated, zero_count
-from optx.base.rows import IndexedSlices, densified, take_rows
+from optx.arrays.indexed_slices import IndexedSlices, densified, take_rows
+from optx.arrays.numerics import real_dtype, wide_dtype, widen
+from optx.arrays.sharding import replicated, zero_count
+from optx.base import checks, masks, trees
+from optx.base.schedules import value_at
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
-from optx.engine.decay import value_at
 from optx.engine.gradients import Leaf, line_up, map_gradients, scaled, scaled_layers
 from optx.pieces.stateless import NoState, by_tensor, leafwise
 
@@ -64,13 +64,13 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
     """
     if not isinstance(factors, Mapping):
         raise TypeError(f"factors is {factors!r}; pass {{pattern: number or vector}}.")
-    keys = {key: trees.as_patterns("A key of factors", key) for key in factors}
+    keys = {key: masks.as_patterns("A key of factors", key) for key in factors}
     values = {key: _factor(f"factors[{key!r}]", value) for key, value in factors.items()}
 
     def fit(tree: Any) -> Callable[[Leaf], Any]:
         paths, leaves, _ = trees.flatten(tree)
-        owners = trees.first_match("factors", keys, paths)
-        trees.warn_of_shadowed("The pattern", keys, owners)
+        owners = masks.first_match("factors", keys, paths)
+        masks.warn_of_shadowed("The pattern", keys, owners)
         chosen: list[Any] = [None if owner is None else values[owner] for owner in owners]
         for path, leaf, factor in zip(paths, leaves, chosen, strict=True):
             if leaf is not None and np.ndim(factor) and np.shape(leaf)[:1] != factor.shape:

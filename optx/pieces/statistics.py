@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optx.arrays.indexed_slices import densified
+from optx.arrays.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
+from optx.arrays.sharding import replicated
 from optx.base import checks
-from optx.base.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
-from optx.base.placement import replicated
-from optx.base.rows import densified
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras

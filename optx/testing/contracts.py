@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import jax_names, trees
-from optx.base.numerics import is_inexact
-from optx.base.rows import IndexedSlices
+from optx.arrays import jax_names
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.arrays.numerics import is_inexact
+from optx.base import trees
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
 
 

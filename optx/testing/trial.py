@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx.arrays.indexed_slices import densified
 from optx.base import trees
-from optx.base.rows import densified
 
 STEPS = 4
 

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx.base import checks, jax_names, trees
-from optx.base.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
-from optx.base.placement import replicated, sharded_like, zero_count
-from optx.base.rows import IndexedSlices, densified
+from optx.arrays import jax_names
+from optx.arrays.indexed_slices import IndexedSlices, densified
+from optx.arrays.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
+from optx.arrays.sharding import replicated, sharded_like, zero_count
+from optx.base import checks, trees
+from optx.base.schedules import value_at
 from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
-from optx.engine.decay import value_at
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, Places, line_up, scaled, zero_unless
 from optx.wrappers import inner, sums

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from optx.arrays.rounding import round_to
 from optx.base import checks, traits
-from optx.base.noise import round_to
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate

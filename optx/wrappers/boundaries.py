@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx.base.jax_names import is_literal, jaxprs_in_params
-from optx.base.numerics import dtype_of, is_inexact
+from optx.arrays.jax_names import is_literal, jaxprs_in_params
+from optx.arrays.numerics import dtype_of, is_inexact
 from optx.wrappers import inner
 
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "real"}

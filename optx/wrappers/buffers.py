@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx.arrays.fences import Index, fenced_indices
+from optx.arrays.numerics import dtype_of, wide_dtype
+from optx.arrays.sharding import partitioned
 from optx.base import trees
-from optx.base.fences import Index, fenced_indices
-from optx.base.numerics import dtype_of, wide_dtype
-from optx.base.placement import partitioned
 
 LEAVES_A_BUFFER = 32  # Longer concatenations compile and run slower.
 

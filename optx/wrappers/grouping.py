@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from optx.base import checks, trees
-from optx.base.numerics import is_inexact
-from optx.base.placement import zero_count
+from optx.arrays.numerics import is_inexact
+from optx.arrays.sharding import zero_count
+from optx.base import checks, masks, trees
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, Places, line_up
@@ -73,7 +73,7 @@ def groups(
     def init(params: Any) -> GroupsState:
         paths, leaves, treedef = trees.flatten(params)
         names = assign(patterns, paths)
-        trees.warn_of_shadowed("The group", patterns, names)
+        masks.warn_of_shadowed("The group", patterns, names)
         members: dict[str, list[int]] = {name: [] for name in (*patterns, DEFAULT)}
         for position, name in enumerate(names):
             if is_inexact(leaves[position]):
@@ -138,12 +138,12 @@ def _narrowed(extra: dict[str, Any], own: Places, params: Any) -> dict[str, Any]
     return extra | narrowed
 
 
-def group_name(patterns: trees.Patterns) -> str:
+def group_name(patterns: masks.Patterns) -> str:
     """What a group is called in the state and in `metrics`."""
-    name = ",".join(trees.as_patterns("A key of groups", patterns))
+    name = ",".join(masks.as_patterns("A key of groups", patterns))
     return f"{name}," if name == DEFAULT else name
 
 
-def assign(patterns: Mapping[str, trees.Patterns], paths: list[str]) -> list[str]:
+def assign(patterns: Mapping[str, masks.Patterns], paths: list[str]) -> list[str]:
     """The name of the first group whose patterns match each path."""
-    return [DEFAULT if x is None else x for x in trees.first_match("groups", patterns, paths)]
+    return [DEFAULT if x is None else x for x in masks.first_match("groups", patterns, paths)]

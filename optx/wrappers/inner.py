@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx.arrays.indexed_slices import densified
+from optx.arrays.numerics import dtype_of, is_half, is_inexact, widen
 from optx.base import traits, trees
-from optx.base.numerics import dtype_of, is_half, is_inexact, widen
-from optx.base.rows import densified
 from optx.base.traits import any_part, traits_of
 from optx.engine import gates
 from optx.engine.gates import Gate

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optx.base import checks, trees
-from optx.base.numerics import is_inexact
-from optx.base.placement import replicated
-from optx.base.reductions import entries, norm
+from optx.arrays.norms import entries, norm
+from optx.arrays.numerics import is_inexact
+from optx.arrays.sharding import replicated
+from optx.base import checks, masks, trees
 from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
@@ -39,7 +39,7 @@ class NormsState(NamedTuple):
 
 @transformation
 def log_norms(
-    tx: optax.GradientTransformation, patterns: trees.Patterns, axis_name: Hashable | None = None
+    tx: optax.GradientTransformation, patterns: masks.Patterns, axis_name: Hashable | None = None
 ) -> Transformation[NormsState]:
     """Add `grad_norm/<pattern>`, `update_norm/<pattern>` and `weight_norm/<pattern>` to `metrics`.
 
@@ -63,13 +63,13 @@ def log_norms(
         5.0 2.5
     """
     tx = checks.init_and_update("tx", tx)
-    patterns = trees.as_patterns("patterns", patterns)
+    patterns = masks.as_patterns("patterns", patterns)
     excluded = tuple(pattern for pattern in patterns if pattern.startswith("!"))
     logged = [pattern for pattern in patterns if pattern not in excluded] or ["*"]
 
     def chosen(params: Any) -> dict[str, list[bool]]:
         paths = trees.flatten(params).paths
-        return {name: trees.matches("patterns", (name, *excluded), paths) for name in logged}
+        return {name: masks.matches("patterns", (name, *excluded), paths) for name in logged}
 
     def init(params: Any) -> NormsState:
         state = inner.init(tx, params, "log_norms")

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optx.base import checks, traits, trees
-from optx.base.numerics import is_inexact
-from optx.base.placement import may_be_sharded, replicated, zero_count
-from optx.base.rows import IndexedSlices, densified
+from optx.arrays.indexed_slices import IndexedSlices, densified
+from optx.arrays.numerics import is_inexact
+from optx.arrays.sharding import may_be_sharded, replicated, zero_count
+from optx.base import checks, masks, traits, trees
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up
@@ -42,7 +42,7 @@ class PackState(NamedTuple):
 
 @transformation
 def pack(
-    tx: optax.GradientTransformation, max_size: int = 16384, exclude: trees.Patterns = ()
+    tx: optax.GradientTransformation, max_size: int = 16384, exclude: masks.Patterns = ()
 ) -> Transformation[PackState]:
     """Run `tx` on small leaves joined into flat buffers: the same result, compiled and run sooner.
 
@@ -65,14 +65,14 @@ def pack(
     """
     tx = checks.init_and_update("tx", tx)
     max_size = checks.whole("max_size", max_size)
-    exclude = trees.as_patterns("exclude", exclude)
+    exclude = masks.as_patterns("exclude", exclude)
 
     def init(params: Any) -> PackState:
         if trees.is_placeholder(params):  # To optax.tree_map_params, nothing here is a parameter.
             return PackState(*[zero_count(params)] * 4)  # type: ignore[arg-type]
         flat = trees.flatten(params)
         trees.require_distinct(flat.paths)
-        excluded = trees.matches("exclude", exclude, flat.paths)
+        excluded = masks.matches("exclude", exclude, flat.paths)
         small = [
             i
             for i, x in enumerate(flat.leaves)

@@ -14,15 +14,15 @@ import numpy as np
 import optax
 from jax import Array
 
+from optx.arrays.numerics import is_half
+from optx.arrays.rounding import round_to
 from optx.base import checks, trees
-from optx.base.noise import round_to
-from optx.base.numerics import is_half
-from optx.base.storage import BFLOAT16_BITS
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
+from optx.storage.formats import BFLOAT16_BITS
 from optx.wrappers import inner
 
 _RESIDUAL = Slot(dtype=BFLOAT16_BITS)

@@ -6,9 +6,10 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from optx.base import checks, jax_names, trees
-from optx.base.numerics import is_inexact
-from optx.base.placement import spec_of
+from optx.arrays import jax_names
+from optx.arrays.numerics import is_inexact
+from optx.arrays.sharding import spec_of
+from optx.base import checks, trees
 from optx.base.traits import traits_of
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, line_up

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx.arrays.norms import all_finite, entries
+from optx.arrays.sharding import zero_count
 from optx.base import checks
-from optx.base.placement import zero_count
-from optx.base.reductions import all_finite, entries
 from optx.base.traits import any_part, declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate

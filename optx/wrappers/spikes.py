@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx.arrays.fences import fenced
+from optx.arrays.norms import norm
+from optx.arrays.sharding import replicated, zero_count
 from optx.base import checks
-from optx.base.fences import fenced
-from optx.base.placement import replicated, zero_count
-from optx.base.reductions import norm
 from optx.base.traits import declare_own
 from optx.base.values import Transformation, transformation
 from optx.engine import extras

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx.base.noise import straight_through
-from optx.base.numerics import is_inexact, wide_dtype
-from optx.base.placement import filled_like, partitioned
-from optx.base.rows import IndexedSlices, put_rows, take_rows
+from optx.arrays.indexed_slices import IndexedSlices, put_rows, take_rows
+from optx.arrays.numerics import is_inexact, wide_dtype
+from optx.arrays.rounding import straight_through
+from optx.arrays.sharding import filled_like, partitioned
 from optx.engine.gradients import scaled, zero_unless
 
 _UNTOUCHED = -0.0

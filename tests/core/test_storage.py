@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optx
-from optx.base import peaks, storage
-from optx.base.codes import LogCode
-from optx.base.noise import random_bits
+from optx.arrays.rounding import random_bits
+from optx.storage import formats, int8_peaks
+from optx.storage.int8 import LogCode
 from tests.catalog import train, updates_of
 
 
@@ -54,7 +54,7 @@ def test_every_code_encodes_to_itself(dtype):
 
 def test_what_is_not_finite_stays_so_and_stays_alone():
     x = jnp.array([[np.inf, -np.inf, np.nan, 0.5, -0.375, 0]])
-    got = jax.jit(recoded, static_argnums=1)(x, "int8", storage.to_nearest())
+    got = jax.jit(recoded, static_argnums=1)(x, "int8", formats.to_nearest())
     assert_array_equal(got, [[np.inf, -np.inf, np.inf, 0.5, -0.375, 0]])
 
 
@@ -66,7 +66,7 @@ def test_the_platforms_find_the_same_peaks(shape, axis, monkeypatch):
     halves = (np.take(words, range(side, shape[axis], 2), axis) for side in (0, 1))
     expected = [half.max(axis, keepdims=True, initial=0) >> 23 for half in halves]
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, **by: [f(x) for f in by.values()])
-    for got in jax.jit(lambda x: peaks.peak_exponents(x, (axis,)))(words):
+    for got in jax.jit(lambda x: int8_peaks.peak_exponents(x, (axis,)))(words):
         assert_array_equal(got, expected)
 
 
@@ -156,4 +156,4 @@ def test_a_skipped_step_leaves_small_state_as_it_was(state_dtype):
 
 def test_integers_without_their_side_array_are_refused():
     with pytest.raises(ValueError, match=r"optx\.migrate"):
-        storage.format_of(storage.Stored(jnp.zeros(3, jnp.int8), {}))
+        formats.format_of(formats.Stored(jnp.zeros(3, jnp.int8), {}))

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import optx
-from optx.base import jax_names
-from optx.optimizers.polar import POLAR_EXPRESS, orthogonalize
+from optx.arrays import jax_names
+from optx.optimizers.newton_schulz import POLAR_EXPRESS, orthogonalize
 from tests import catalog
 from tests.matrices import references
 

@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 from optx.base import trees
-from optx.base.matrices import View, describe, views
+from optx.model.matrices import describe, views
+from optx.model.views import View
 
 pytestmark = pytest.mark.quick
 KEY = jax.random.key(0)

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optx
-from optx.base import duplicates
+from optx.arrays import duplicate_rows
 
 COUNT = 9
 
@@ -26,23 +26,23 @@ def test_shifts_give_each_rows_total(length, row):
     np.add.at(table, rows, values)
     table[COUNT] = 0
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        totals, distinct = jax.jit(duplicates.by_shifts)(values, rows, COUNT)
-    assert_array_equal(distinct, duplicates.merge(values, rows, COUNT)[1])
+        totals, distinct = jax.jit(duplicate_rows.by_shifts)(values, rows, COUNT)
+    assert_array_equal(distinct, duplicate_rows.merge(values, rows, COUNT)[1])
     assert_allclose(totals, table[distinct], rtol=1e-6, atol=1e-6)
 
 
 def test_shifts_pass_a_gradient_to_every_duplicate():
     def weighted(values):
-        totals, distinct = duplicates.by_shifts(values, jnp.array([3, COUNT, 1, 3, 3]), COUNT)
+        totals, distinct = duplicate_rows.by_shifts(values, jnp.array([3, COUNT, 1, 3, 3]), COUNT)
         return totals @ distinct
 
     assert_array_equal(jax.jit(jax.grad(weighted))(jnp.ones(5)), [3, 0, 1, 3, 3])
 
 
 def test_padding_is_distinct_and_dropped():
-    rows = duplicates.spread_padding(jnp.array([3, 0, 3, 3, 2]), 3)
+    rows = duplicate_rows.spread_padding(jnp.array([3, 0, 3, 3, 2]), 3)
     assert len(set(rows.tolist())) == 5
-    assert_array_equal(jnp.zeros(3).at[rows].set(1, **duplicates.UNIQUE), [1, 0, 1])
+    assert_array_equal(jnp.zeros(3).at[rows].set(1, **duplicate_rows.UNIQUE), [1, 0, 1])
 
 
 @pytest.mark.parametrize("lazy", [False, True])

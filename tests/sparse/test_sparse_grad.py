@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 import optx
-from optx.base.rows import densified
+from optx.arrays.indexed_slices import densified
 from optx.base.trees import is_leaf
 from tests.models import IDS, Equinox, Linen, Nnx, loss_of
 

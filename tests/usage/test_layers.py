@@ -8,8 +8,8 @@ import pytest
 
 import optx
 
-LAYERS = """base autodiff engine sign_decay optimizers rules pieces wrappers reporting migration
-compat config testing cli"""
+LAYERS = """arrays base storage model engine sign_decay optimizers rules pieces wrappers reporting
+migration compat config testing pickles cli"""
 PACKAGE = Path(optx.__file__).parent
 
 

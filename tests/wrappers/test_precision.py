@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import optx
-from optx.base.noise import random_bits, round_to
+from optx.arrays.rounding import random_bits, round_to
 from tests.catalog import OPTIMIZERS, nbytes, optimizer, train, updates_of
 
 HALVES = [jnp.bfloat16, jnp.float16]

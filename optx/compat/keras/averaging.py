@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 
 from optx import wrappers
+from optx.arrays.indexed_slices import densified
+from optx.arrays.numerics import widen
 from optx.base import checks, traits
-from optx.base.numerics import widen
-from optx.base.rows import densified
 from optx.base.values import Transformation
 from optx.engine.gradients import line_up
 

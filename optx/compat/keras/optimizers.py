@@ -8,16 +8,10 @@ import jax.numpy as jnp
 from optx import engine, pieces, rules, wrappers
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
-from optx.compat.arguments import (
-    amsgrad_form,
-    beta,
-    in_order,
-    optional_momentum,
-    refuse,
-)
+from optx.compat.arguments import amsgrad_form, beta, in_order, optional_momentum, refuse
 from optx.compat.keras.averaging import with_ema
 
 

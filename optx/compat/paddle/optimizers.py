@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from optx import engine, rules
-from optx.base import checks, trees
+from optx.base import checks, masks
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
 from optx.compat.arguments import differs, in_order, refuse
@@ -244,4 +244,4 @@ def RMSProp(
 def _mask(decays: Any) -> Callable[[Any], Any]:
     if not callable(decays):
         raise TypeError(f"apply_decay_param_fun is {decays!r}; pass a function of a leaf's path.")
-    return trees.mask_where(lambda path, leaf: decays(path))
+    return masks.mask_where(lambda path, leaf: decays(path))

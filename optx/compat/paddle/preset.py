@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 import optax
 
 from optx import engine, pieces
+from optx.arrays.numerics import is_half
 from optx.base import checks, trees
 from optx.base.checks import ScalarOrSchedule
-from optx.base.numerics import is_half
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation
 from optx.compat.arguments import in_order, refuse
 from optx.compat.paddle.pieces import Regularizer

@@ -2,7 +2,7 @@
 
 from optx import rules
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import Betas, amsgrad_form
 from optx.compat.torch.preset import preset

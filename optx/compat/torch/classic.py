@@ -3,18 +3,11 @@
 from optx import rules
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
-from optx.compat.arguments import (
-    differs,
-    optional_momentum,
-    refuse,
-)
+from optx.compat.arguments import differs, optional_momentum, refuse
 from optx.compat.torch.preset import preset
-from optx.compat.torch.scheduler import (
-    cycled,
-    refuse_cycling,
-)
+from optx.compat.torch.scheduler import cycled, refuse_cycling
 
 
 @transformation

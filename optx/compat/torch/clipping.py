@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from optx import pieces
+from optx.arrays.numerics import safe_divide, wide_dtype
 from optx.base import checks
 from optx.base.checks import Scalar
-from optx.base.numerics import safe_divide, wide_dtype
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import refuse
 from optx.pieces.clipping import clip_by_measure

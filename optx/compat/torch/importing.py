@@ -9,11 +9,11 @@ import optax
 
 from optx import rules
 from optx.base import trees
-from optx.base.storage import Stored
 from optx.migration import conversions
 from optx.migration.migrating import filled
 from optx.migration.portable import INFINITY_NORM, Count, Held, Part, host
 from optx.migration.report import Report, listed
+from optx.storage.formats import Stored
 
 Convert = Callable[[dict[str, Any]], Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from optx import rules
+from optx.arrays.numerics import is_inexact
 from optx.base import checks, trees
 from optx.base.checks import Scalar, ScalarOrSchedule
-from optx.base.numerics import is_inexact
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import pair
 from optx.compat.torch.preset import preset

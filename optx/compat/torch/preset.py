@@ -4,7 +4,7 @@ from typing import Any
 
 from optx import engine, pieces
 from optx.base import checks
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation
 from optx.compat.arguments import in_order
 

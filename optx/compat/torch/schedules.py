@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from optx.arrays.numerics import safe_divide
 from optx.base import checks
 from optx.base.checks import Scalar
-from optx.base.numerics import safe_divide
 from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import differs, refuse

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from optx import engine, rules
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
-from optx.base.trees import Mask
+from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import curves
 from optx.compat.arguments import pair, refuse

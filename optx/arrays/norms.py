@@ -1,0 +1,146 @@
+"""Norms and finiteness over many arrays, sparse or dense, local or spread over a mapped axis."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx.arrays.fences import fenced
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.arrays.jax_names import CPU_DOT_IS_ACCURATE, varying_axes
+from optx.arrays.numerics import abs_sq, real_dtype, safe_sqrt, wide_dtype, widen
+from optx.arrays.sharding import is_local, partitioned
+
+
+def entries(x: Any) -> jax.Array:
+    """The values that `x` holds, each once: duplicate sparse rows are summed."""
+    return x.merged().values if isinstance(x, IndexedSlices) else x
+
+
+# Squares leave float32's range above 1e19 and below 1e-19. One of these units keeps them in it.
+_SMALL_UNIT, _LARGE_UNIT = 2.0**-32, 2.0**78
+
+
+def norm(arrays: Sequence[jax.Array], axis_name: Hashable | None = None) -> jax.Array:
+    """The joint Euclidean norm of `arrays`, and of their other shards along `axis_name`."""
+    total, unit = _squares(arrays, axis_name)
+    return safe_sqrt(total) * unit
+
+
+def all_finite(arrays: Sequence[jax.Array], axis_name: Hashable | None = None) -> jax.Array:
+    """Whether no array holds NaN or Inf, on any shard along `axis_name`.
+
+    An accelerator takes the sums of `norm`, and so reads the gradients once for a guard and a clip.
+    """
+    arrays = lax.stop_gradient(list(arrays))
+
+    def by_witness() -> jax.Array:
+        finite = jnp.isfinite(sum(map(_finite_witness, arrays), jnp.float32(0)))
+        return finite if axis_name is None else lax.pmin(finite.astype(jnp.int32), axis_name) == 1
+
+    def by_squares() -> jax.Array:
+        return jnp.isfinite(_squares(arrays, axis_name)[0])
+
+    if real_dtype(wide_dtype(arrays)) != jnp.float32:  # Neither unit spans float64.
+        return fenced(by_witness())
+    return fenced(lax.platform_dependent(cpu=by_witness, default=by_squares))
+
+
+@jax.jit
+def _finite_witness(x: jax.Array) -> jax.Array:
+    """A float32 scalar that is finite, and far from overflowing, only if all of `x` is finite."""
+    if x.dtype == jnp.float32 and is_local(x):  # A dot compiles sooner, and writes no mask.
+        return jnp.tensordot(x, jnp.full_like(x, 2.0**-64), x.ndim)
+    return jnp.where(jnp.isfinite(x).all(), jnp.float32(0), jnp.nan)
+
+
+def _squares(
+    arrays: Sequence[jax.Array], axis_name: Hashable | None
+) -> tuple[jax.Array, jax.Array]:
+    """The sum of the squares of `arrays`, in a unit in which it is finite, and that unit."""
+    dtype = real_dtype(wide_dtype(arrays))
+    parts = [y for x in arrays for y in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
+
+    def total(add_up: Any, unit: float) -> jax.Array:
+        # The barrier keeps XLA from squaring first and scaling afterwards.
+        factor = None if unit == 1 else lax.optimization_barrier(jnp.asarray(1 / unit, dtype))
+        sums = [add_up(x, factor, dtype) for x in parts]
+        if axis_name is None:
+            return sum(sums, jnp.zeros((), dtype))
+        shares = (s / _copies(x, axis_name) for s, x in zip(sums, parts, strict=True))
+        return lax.psum(sum(shares, jnp.zeros((), dtype)), axis_name)
+
+    def chosen(unit: float, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
+        fits = jnp.isfinite(first)
+        return jnp.where(fits, first, second), jnp.where(fits, unit, _LARGE_UNIT).astype(dtype)
+
+    def in_one_pass() -> tuple[jax.Array, jax.Array]:
+        return chosen(_SMALL_UNIT, total(_by_sum, _SMALL_UNIT), total(_by_sum, _LARGE_UNIT))
+
+    def on_cpu() -> tuple[jax.Array, jax.Array]:
+        # There each sum is a pass, and scaling is another unless a cast is needed anyway.
+        unit = _SMALL_UNIT if any(x.dtype == jnp.bfloat16 for x in parts) else 1.0
+        first = total(_by_dot if CPU_DOT_IS_ACCURATE else _by_sum, unit)
+        again = functools.partial(total, _by_rows, _LARGE_UNIT)
+        return chosen(unit, first, lax.cond(jnp.isfinite(first), lambda: first, again))
+
+    if axis_name is not None or not all(map(is_local, parts)):
+        return in_one_pass()  # CPU devices can deadlock on collectives inside conditionals.
+    return lax.platform_dependent(cpu=on_cpu, default=in_one_pass)
+
+
+def _in_units(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+    x = jnp.atleast_1d(x.astype(dtype))
+    return x if factor is None else x * factor
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _by_sum(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+    return abs_sq(_in_units(x, factor, dtype)).sum()
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _by_dot(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+    """A dot reads x once, whereas XLA's CPU back end writes the squares out before it sums them."""
+    x = _in_units(x, factor, dtype)
+    # Behind the barrier, the product isn't shared with a rule's own g², and written out for both.
+    dot = functools.partial(jnp.tensordot, axes=x.ndim, precision="highest")
+    return partitioned(dot, x, lax.optimization_barrier(x) if factor is None else x)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _by_rows(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+    """Slow, but a reduction with two results is the one that needs no scratch memory on CPU."""
+
+    def add_up(squares: jax.Array) -> jax.Array:
+        zeros = (np.zeros((), dtype),) * 2
+        pairs = lax.reduce(
+            (squares, squares), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [squares.ndim - 1]
+        )
+        return (pairs[0] + pairs[1]).sum() / 2
+
+    return partitioned(add_up, abs_sq(_in_units(lax.stop_gradient(x), factor, dtype)))
+
+
+def layer_norms(x: jax.Array, axis_name: Hashable | None = None) -> jax.Array:
+    """The norm of each index of the first axis."""
+    x, others = widen(x), tuple(range(1, x.ndim))
+    unit = jnp.clip(jnp.abs(lax.stop_gradient(x)).max(others, initial=0), 1e-30, 1e30)
+    unit = unit if axis_name is None else lax.pmax(unit, axis_name)
+    total = abs_sq(x / lax.expand_dims(unit, others).astype(x.dtype)).sum(others)
+    if axis_name is not None:
+        total = lax.psum(total / _copies(x, axis_name), axis_name)
+    return safe_sqrt(total) * unit
+
+
+def _copies(x: jax.Array, axis_name: Any) -> int:
+    """How many shards along `axis_name` hold this same `x`, where `shard_map` tracks that."""
+    copies = 1
+    for axis in axis_name if isinstance(axis_name, tuple | list) else [axis_name]:
+        if axis in varying_axes(lax.axis_index(axis)) and axis not in varying_axes(x):
+            copies *= lax.axis_size(axis)
+    return copies

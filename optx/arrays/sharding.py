@@ -1,0 +1,103 @@
+"""Keep arrays where their parameters are, on automatic and explicit meshes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optx.arrays import jax_names
+
+
+def spec_of(x: Any) -> tuple[Any, ...]:
+    """The explicit mesh axes that split each dimension of `x`; all None on an automatic mesh."""
+    spec = tuple(jax_names.typed_sharding(x).spec)
+    return spec + (None,) * (jnp.ndim(x) - len(spec))
+
+
+def is_local(x: Any) -> bool:
+    """Whether the type of `x` shows that no compiler-inserted communication can involve it."""
+    mesh = jax_names.typed_sharding(x).mesh
+    return all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
+def may_be_sharded(x: Any) -> bool:
+    """Whether `x` is split across devices, or is traced on a mesh that doesn't tell."""
+    if jax_names.is_traced(x):
+        undecided = bool(jax_names.typed_sharding(x).mesh.auto_axes) and not is_local(x)
+        return undecided or any(spec_of(x))
+    sharding = getattr(x, "sharding", None)
+    return isinstance(sharding, NamedSharding) and any(sharding.spec)
+
+
+def partitioned(fun: Callable[..., Any], *args: Any, spec: Any = ()) -> Any:
+    """`fun(*args)` with the result split as `spec`, and XLA left to partition the steps between.
+
+    Explicit meshes refuse a gather, scatter, dot or reshape whose sharding is ambiguous. For
+    several results, `spec` is a tree with a `PartitionSpec` for each.
+    """
+    meshes = [jax_names.typed_sharding(x).mesh for x in jax.tree.leaves(args)]
+    if any(mesh.auto_axes for mesh in meshes):  # `sparse_grad` takes rows out of `auto_axes`.
+        meshes.append(jax_names.get_abstract_mesh())
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return fun(*args)
+    specs = PartitionSpec(*spec) if type(spec) is tuple else spec
+    with jax_names.use_abstract_mesh(mesh):
+        automatic = jax_names.auto_axes(fun, axes=mesh.explicit_axes, out_sharding=specs)
+        return jax.jit(automatic)(*args)
+
+
+def typed_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x` with the sharding type of `other`, which differs inside and outside `auto_axes`."""
+    wanted = jax_names.typed_sharding(other)
+    same = wanted.mesh.empty or wanted.mesh == jax_names.typed_sharding(x).mesh
+    return x if same else jax_names.reshard(x, wanted)
+
+
+def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x` split as `other` is, where an explicit mesh makes that part of their types."""
+    same = spec_of(x) == spec_of(other)
+    return (
+        x
+        if same
+        else jax_names.reshard(x, jax_names.typed_sharding(other).update(mesh=_mesh(x, other)))
+    )
+
+
+def _mesh(*arrays: jax.Array) -> Any:
+    return next(mesh for x in arrays if not (mesh := jax_names.typed_sharding(x).mesh).empty)
+
+
+def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
+    """An array of `value` with the shape and sharding of `param`. It reads `param`."""
+    filled = jnp.full_like(param, value, dtype)
+    if not jax_names.is_traced(param):
+        return filled
+    # An automatic mesh replicates a constant, but a select follows the operand it never picks.
+    # Without the barrier, the TPU's and the GPU's compilers drop the select first.
+    unpicked = jax.lax.stop_gradient(param).real.astype(dtype)
+    return jnp.where(jax.lax.optimization_barrier(False), unpicked, filled)
+
+
+def replicated(x: Any, params: Any) -> Any:
+    """`x` copied to every device that holds `params`, so that a step returns it unmoved."""
+    for param in jax.tree.leaves(params):
+        if jax_names.is_traced(param) or not isinstance(param, jax.Array):
+            continue
+        if isinstance(param.sharding, NamedSharding):
+            everywhere = NamedSharding(param.sharding.mesh, PartitionSpec())
+            return jax.jit(_identity, out_shardings=everywhere)(x)
+        if param.committed and len(param.devices()) == 1:  # As restored weights are.
+            return jax.device_put(x, param.sharding)
+    return x
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+def zero_count(params: Any, shape: tuple[int, ...] = ()) -> jax.Array:
+    """A step counter for the state of `params`."""
+    return replicated(jnp.zeros(shape, jnp.int32), params)

@@ -1,0 +1,1 @@
+"""What optx learns from a model: what each weight is, and which rows of a table it reads."""

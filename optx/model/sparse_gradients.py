@@ -1,0 +1,186 @@
+"""`grad` and `value_and_grad` that return `IndexedSlices` for embedding tables.
+
+`custom_vjp` can't return a sparse cotangent. So the function is traced, a zero is added to the rows
+that each lookup returns, and the derivative is taken with respect to those zeros.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx.arrays import jax_names
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.arrays.numerics import is_inexact
+from optx.arrays.sharding import partitioned
+from optx.base import masks, trees
+from optx.model import nnx_variables
+from optx.model.lookups import Lookup, Table, WholeUseError, evaluate
+
+
+def sparse_value_and_grad(
+    fun: Callable[..., Any], tables: masks.Patterns, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad` on the first argument, with `IndexedSlices` for the leaves in `tables`.
+
+    No table-sized array is built, and the result densified equals JAX's. A table may be read by any
+    number of whole-row lookups (`nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `t[ids]`, `t[:n]`),
+    after a cast or scaling, and inside `jit`, `vmap` and `remat`. One from which no ids select may
+    be used whole, as `t[:n]` is at full length, and then all its rows are listed. Any other use
+    that the value depends on, such as a tied output layer or a lookup inside `scan`, is an error
+    naming the operation.
+
+    As under `nnx.grad`, what `fun` writes to the NNX variables in its arguments is kept, so dropout
+    and batch norm advance.
+
+    Args:
+        fun: Returns a scalar, or `(scalar, aux)` with `has_aux`.
+        tables: One pattern or several, for the leaves that are only looked up.
+        has_aux: Whether `fun` returns a pair.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> loss = lambda params, ids: (params["table"][ids] ** 2).sum()
+        >>> params = {"table": jnp.ones((1000, 2))}
+        >>> value, grads = optx.sparse_value_and_grad(loss, "table")(params, jnp.array([7, 3]))
+        >>> print(value, grads["table"].indices, grads["table"].values.shape)
+        4.0 [7 3] (2, 2)
+    """
+    if not callable(fun):
+        raise TypeError(f"fun is {fun!r}; pass a function of the parameters.")
+    tables = masks.as_patterns("tables", tables)
+
+    @functools.wraps(fun)
+    def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        paths, leaves, treedef = trees.flatten(params)
+        places = nnx_variables.differentiated(params, treedef.unflatten(range(len(leaves))))
+        floats = {i: jnp.asarray(leaves[i]) for i in places if is_inexact(leaves[i])}
+        chosen = _chosen(tables, paths, floats)
+        arguments = [params, *args, *kwargs.values()]
+
+        def flat_fun(floats: dict[int, jax.Array]) -> Any:
+            rebuilt = treedef.unflatten([floats.get(i, x) for i, x in enumerate(leaves)])
+            given = nnx_variables.writable(arguments, rebuilt)
+            watch = nnx_variables.Watch(given)
+            keywords = dict(zip(kwargs, given[1 + len(args) :], strict=True))
+            result = fun(*given[: 1 + len(args)], **keywords)
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"has_aux is True, so return (value, aux) from fun, not {result}.")
+            value, aux = result if has_aux else (result, None)
+            return jax.tree.map(_wrap, (value, (aux, watch.changed())))
+
+        value, extras, grads = _differentiate(flat_fun, floats, chosen)
+        aux, changed = jax.tree.map(_unwrap, extras, is_leaf=lambda x: isinstance(x, _Constant))
+        for place, variable in enumerate(nnx_variables.variables_in(arguments)):
+            if place in changed:
+                variable.update_from_state(changed[place])
+        gradient = treedef.unflatten([grads.get(i) for i in range(len(leaves))])
+        return ((value, aux) if has_aux else value), nnx_variables.shared_like(params, gradient)
+
+    return value_and_grad
+
+
+def sparse_grad(
+    fun: Callable[..., Any], tables: masks.Patterns, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.grad` on the first argument, with the sparse leaves of `sparse_value_and_grad`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> loss = lambda params, ids: params["table"][ids].sum()
+        >>> grads = optx.sparse_grad(loss, "table")({"table": jnp.ones(4)}, jnp.array([1, 1, 3]))
+        >>> print(grads["table"].to_dense())
+        [0. 2. 0. 1.]
+    """
+    value_and_grad = sparse_value_and_grad(fun, tables, has_aux)
+
+    @functools.wraps(fun)
+    def grad(params: Any, *args: Any, **kwargs: Any) -> Any:
+        value, gradient = value_and_grad(params, *args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return grad
+
+
+def _chosen(tables: masks.Patterns, paths: list[str], floats: dict[int, Any]) -> dict[int, str]:
+    """The path of each table, by its place among the leaves."""
+    if not floats:
+        raise ValueError("The first argument holds no float arrays; pass a pytree of parameters.")
+    matched = masks.matches("tables", tables, [paths[i] for i in floats])
+    chosen = {i: paths[i] for i, is_table in zip(floats, matched, strict=True) if is_table}
+    for i, path in chosen.items():
+        if not floats[i].ndim:
+            raise ValueError(f"tables matches the scalar {path!r}; match only tables.")
+    return chosen
+
+
+def _differentiate(
+    fun: Callable[..., Any], floats: dict[int, jax.Array], tables: dict[int, str]
+) -> tuple[Any, Any, dict[int, Any]]:
+    """The value and the extras that `fun(floats)` returns, and the value's gradient."""
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(floats)
+    indexed: set[int] = set()
+
+    def run(dense: dict[int, Any], zeros: Any, tripwire: Any) -> tuple[Any, Any]:
+        inputs = [dense[i] if i in dense else Table(i, tables[i], x) for i, x in floats.items()]
+        outputs, lookups = evaluate(traced, inputs, zeros, tripwire, indexed)
+        value, extras = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return value, (extras, lookups)
+
+    def differentiate(dense: dict[int, Any]) -> Any:
+        found = jax.eval_shape(lambda: run(dense, None, 0.0)[1][1])
+        zeros = [jnp.zeros_like(lookup.rows) for lookup in found]
+        try:
+            return jax.value_and_grad(run, (0, 1, 2), has_aux=True)(dense, zeros, 0.0)
+        except WholeUseError as error:
+            # `t[:n]` leaves no trace when n is the length, so it looks like any other whole use.
+            if error.leaf in indexed:
+                raise
+            whole = error.leaf
+        return differentiate(dense | {whole: floats[whole]})
+
+    # Flax broadcasts a table of one row instead of looking it up.
+    dense = {i: x for i, x in floats.items() if i not in tables or len(x) == 1}
+    (value, (extras, lookups)), (grads, cotangents, _) = differentiate(dense)
+    for i in tables:
+        parts = [
+            _as_slices(cotangent, lookup, floats[i])
+            for lookup, cotangent in zip(lookups, cotangents, strict=True)
+            if lookup.leaf == i
+        ]
+        if i in grads:
+            parts = [IndexedSlices(grads[i], jnp.arange(len(floats[i])), floats[i].shape)]
+        grads[i] = functools.reduce(operator.add, parts) if parts else _no_rows(floats[i])
+    return value, extras, grads
+
+
+@jax.tree_util.register_static
+class _Constant:
+    """Carries a part of `aux` that is no array, such as a string, through the trace."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _wrap(x: Any) -> Any:
+    return x if jax_names.can_be_traced(x) else _Constant(x)
+
+
+def _unwrap(x: Any) -> Any:
+    return x.value if isinstance(x, _Constant) else x
+
+
+def _as_slices(cotangent: jax.Array, lookup: Lookup, table: jax.Array) -> IndexedSlices:
+    def flat(cotangent: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows_last = jnp.moveaxis(cotangent, lookup.row_axes, range(-len(lookup.row_axes), 0))
+        return rows_last.reshape(indices.size, *table.shape[lookup.depth :]), jnp.ravel(indices)
+
+    values, indices = partitioned(flat, cotangent, lookup.indices)
+    return IndexedSlices.from_flat(values.astype(table.dtype), indices, table.shape)
+
+
+def _no_rows(table: jax.Array) -> IndexedSlices:
+    return IndexedSlices(jnp.zeros((0, *table.shape[1:]), table.dtype), [], table.shape)

@@ -1,0 +1,72 @@
+"""Adamax: Adam with a fading maximum of |g| in place of the root of its averaged square."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx.arrays.numerics import safe_divide
+from optx.base import checks
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.masks import Mask
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
+from optx.optimizers.moving_averages import gain, moment_options
+
+
+def adamax_rule(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    exact_correction: bool = True,
+) -> Rule:
+    """u ← max(b2·u, |g| + eps); d = (m/c1) / u, with c1 and its option as in `rules.adam`."""
+    return Rule(
+        _adamax,
+        {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="infinity norm")},
+        scope="element",
+        **moment_options(b1, b2, eps),
+        exact=checks.flag("exact_correction", exact_correction),
+    )
+
+
+def _adamax(
+    g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar, exact: bool
+) -> Array:
+    slots.mu = b1 * slots.mu + (1 - b1) * g
+    slots.nu = jnp.maximum(b2 * slots.nu, jnp.abs(g) + eps)
+    return safe_divide(slots.mu * gain(step, b1, exact), slots.nu)
+
+
+@transformation
+def adamax(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Mask | None = None,
+    lazy: bool = False,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """Adamax, from the same paper as `adam`, and with the same m̂.
+
+        u ← max(b2·u, |g| + eps)
+        p ← p - lr·m̂ / u
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.ones(2), optx.adamax(0.1)
+        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [-0.1  0.1]
+    """
+    rule = adamax_rule(b1, b2, eps, exact_correction=False)
+    return optimizer(
+        rule,
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )

@@ -1,0 +1,83 @@
+"""LAMB: Adam in which each tensor takes a step in proportion to its own norm."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx.arrays.norms import norm
+from optx.arrays.numerics import safe_divide
+from optx.base import checks
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.masks import Mask, Patterns
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slots, Step, optimizer
+from optx.optimizers._adam import adam_direction
+from optx.optimizers.moving_averages import SQUARES, moment_options
+
+
+def trusted(w: Array, param: Array, coefficient: Scalar = 1.0, eps: Scalar = 0.0) -> Array:
+    """`w` scaled to `coefficient` times the norm of `param`, or as it is if either is zero."""
+    size, length = norm([param]), norm([w])
+    ratio = safe_divide(coefficient * size, length + eps)
+    return w * jnp.where((size == 0) | (length == 0), 1, ratio)
+
+
+def lamb_rule(
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-6,
+    eps_root: ScalarOrSchedule = 0.0,
+) -> Rule:
+    """d = w·‖p‖/‖w‖, where w is Adam's direction plus wd·p."""
+    return Rule(
+        _lamb,
+        {"mu": 0.0, "nu": SQUARES},
+        scope="tensor",
+        applies_decay=True,
+        **moment_options(b1, b2, eps),
+        eps_root=checks.scheduled("eps_root", eps_root),
+    )
+
+
+def _lamb(g: Array, slots: Slots, step: Step, **adam: Any) -> Array:
+    w = adam_direction(g, slots, step, **adam) + step.weight_decay * step.param
+    return trusted(w, step.param)
+
+
+@transformation
+def lamb(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-6,
+    eps_root: ScalarOrSchedule = 0.0,
+    weight_decay: ScalarOrSchedule | None = 0.0,
+    mask: Mask | None = None,
+    *,
+    state_dtype: StateDtype = None,
+    stacked: Patterns | None = None,
+) -> Transformation[RuleState]:
+    """LAMB, with m̂ and v̂ as in `adam`.
+
+        w = m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p
+        p ← p - lr·w·‖p‖/‖w‖, with a ratio of 1 if either norm is 0
+
+    From You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes"
+    (2020). Each layer of a `stacked` leaf has its own norms.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.full(2, 3.0), optx.lamb(0.1)
+        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [-0.3  0.3]
+    """
+    return optimizer(
+        lamb_rule(b1, b2, eps, eps_root),
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        state_dtype=state_dtype,
+        stacked=stacked,
+    )

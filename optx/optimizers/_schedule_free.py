@@ -1,0 +1,129 @@
+"""Schedule-Free AdamW: an average of the iterates takes the place of a decaying rate."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx.arrays.numerics import abs_sq, over_eps, safe_divide, safe_sqrt
+from optx.base import checks
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.masks import Mask
+from optx.base.schedules import value_at
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
+from optx.optimizers.moving_averages import SQUARES, gain
+
+_OFFSET = Slot(rounding="precise")  # It fades so slowly that one byte's noise would pile up.
+_SCALAR = Slot(nonnegative=True, shape=lambda *sizes: ())
+
+
+def schedule_free_adamw_rule(
+    b1: Scalar = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    r: Scalar = 0.0,
+    weight_lr_power: Scalar = 2.0,
+) -> Rule:
+    """The step of y in `optx.schedule_free_adamw`.
+
+    The slot holds x - y and not z. That starts at zero and is small beside the weights, so it keeps
+    its digits, and stays right when other weights are loaded after `init`.
+    """
+    return Rule(
+        _schedule_free,
+        {"eval_offset": _OFFSET, "nu": SQUARES, "peak_rate": _SCALAR, "weight_sum": _SCALAR},
+        scope="element",
+        applies_rate=True,
+        applies_decay=True,
+        evaluate=_average,
+        b1=checks.number("b1", b1, "[0, 1)"),
+        b2=checks.scheduled("b2", b2, "[0, 1)"),
+        eps=checks.scheduled("eps", eps),
+        r=checks.number("r", r, "(-inf, inf)"),
+        power=checks.number("weight_lr_power", weight_lr_power),
+    )
+
+
+def _schedule_free(
+    g: Array,
+    slots: Slots,
+    step: Step,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    r: Scalar,
+    power: Scalar,
+) -> Array:
+    slots.nu = b2 * slots.nu + (1 - b2) * abs_sq(g)
+    u = over_eps(g, safe_sqrt(slots.nu * gain(step, b2, exact=True)), eps)
+    if not checks.is_zero(step.weight_decay):
+        u += step.weight_decay * step.param
+
+    slots.peak_rate = jnp.maximum(slots.peak_rate, step.rate)
+    weight = step.count**r * slots.peak_rate**power
+    earlier = slots.weight_sum
+    slots.weight_sum += weight
+
+    # As z moves by -lr·u, y follows by its share. Then x closes the share c of its gap to z.
+    followed = (1 - b1) * step.rate * u
+    slots.eval_offset = (slots.eval_offset + followed) * safe_divide(earlier, slots.weight_sum)
+    # Working back from the new offset lets XLA overwrite the old one. Until c < 1 there is none.
+    closed = jnp.where(earlier > 0, slots.eval_offset * safe_divide(weight, earlier), followed)
+    return followed + b1 / (1 - b1) * closed
+
+
+def _average(param: Array, eval_offset: Array, **others: Any) -> Array:
+    return param + eval_offset
+
+
+@transformation
+def schedule_free_adamw(
+    learning_rate: ScalarOrSchedule = 0.0025,
+    warmup_steps: Scalar = 0,
+    b1: Scalar = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule | None = 0.0,
+    mask: Mask | None = None,
+    *,
+    r: Scalar = 0.0,
+    weight_lr_power: Scalar = 2.0,
+    lazy: bool = False,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """Schedule-Free AdamW, for a run whose length isn't known. Evaluate with `eval_params`.
+
+        z ← z - lr·(g / (√v̂ + eps) + weight_decay·y), with v̂ as in `adam`
+        x ← (1 - c)·x + c·z, where c = w / Σw and w = t^r·(the largest lr so far)^weight_lr_power
+        y = b1·x + (1 - b1)·z
+
+    From Defazio et al., "The Road Less Scheduled" (2024), with the defaults and numbers of their
+    package. The parameters hold y, and `eval_params` gives x. lr is `learning_rate` times
+    min(1, t / warmup_steps). Batch-norm statistics belong to y, so recompute them for x.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, optx
+        >>> params, tx = jnp.zeros(1), optx.schedule_free_adamw(1.0)
+        >>> state = tx.init(params)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(jnp.ones(1), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(f"{params[0]:.2f} {optx.eval_params(state, params)[0]:.2f}")
+        -1.55 -1.50
+    """
+    return optimizer(
+        schedule_free_adamw_rule(b1, b2, eps, r, weight_lr_power),
+        _warmed_up(learning_rate, warmup_steps),
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )
+
+
+def _warmed_up(rate: ScalarOrSchedule, steps: Scalar) -> ScalarOrSchedule:
+    rate, steps = checks.scheduled("learning_rate", rate), checks.number("warmup_steps", steps)
+    if checks.is_zero(steps):
+        return rate
+    return lambda count: value_at(rate, count) * ((count + 1.0) / jnp.maximum(count + 1.0, steps))

@@ -1,0 +1,130 @@
+"""Gradient descent with momentum."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx.base import checks
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
+from optx.base.masks import Mask
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.engine.slots import RATE_INSIDE
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+
+def momentum_rule(
+    momentum: ScalarOrSchedule | None = None,
+    nesterov: bool = False,
+    *,
+    dampening: ScalarOrSchedule = 0.0,
+    rate_inside: bool = False,
+    accumulator_dtype: Any = None,
+) -> Rule:
+    """b ← momentum·b + (1 - dampening)·g; d = b, or g + momentum·b with `nesterov`.
+
+    The first gradient goes in undampened. With `rate_inside`, lr·g stands for g, so that a change
+    of rate doesn't rescale past steps.
+    """
+    dtype = checked_dtype("accumulator_dtype", accumulator_dtype, FLOAT_DTYPES)
+    return Rule(
+        with_momentum,
+        {} if momentum is None else {"trace": trace_slot(rate_inside, dtype)},
+        scope="element",
+        applies_rate=rate_inside,
+        **momentum_options(momentum, nesterov, rate_inside),
+        dampening=checks.scheduled("dampening", dampening, "[0, 1]"),
+    )
+
+
+def trace_slot(rate_inside: bool, dtype: Any = None) -> Slot:
+    """A momentum buffer, which means another thing with the rate inside it."""
+    return Slot(dtype=dtype, meaning=RATE_INSIDE if rate_inside else None)
+
+
+def momentum_options(momentum: Any, nesterov: bool, rate_inside: bool) -> dict[str, Any]:
+    """The checked hyperparameters of a momentum buffer. At no momentum Nesterov's form is plain."""
+    return {
+        "momentum": None if momentum is None else checks.scheduled("momentum", momentum, "[0, 1]"),
+        "nesterov": checks.flag("nesterov", nesterov),
+        "rate_inside": checks.flag("rate_inside", rate_inside),
+    }
+
+
+def with_momentum(
+    g: Array,
+    slots: Slots,
+    step: Step,
+    momentum: Scalar | None,
+    nesterov: bool,
+    rate_inside: bool,
+    dampening: Scalar = 0.0,
+) -> Array:
+    g = step.rate * g if rate_inside else g
+    if momentum is None:
+        return g
+    weight = 1 if checks.is_zero(dampening) else jnp.where(step.count == 1, 1, 1 - dampening)
+    slots.trace = momentum * slots.trace + weight * g
+    return g + momentum * slots.trace if nesterov else slots.trace
+
+
+@transformation
+def sgd(
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    weight_decay: ScalarOrSchedule | None = None,
+    mask: Mask | None = None,
+    lazy: bool = False,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """Gradient descent, with optional heavy-ball or Nesterov momentum.
+
+        b ← momentum·b + g
+        p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`
+
+    From Sutskever et al., "On the importance of initialization and momentum in deep learning"
+    (2013). `accumulator_dtype` stores b in that dtype, rounded to nearest.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.ones(2), optx.sgd(0.1)
+        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [-0.2  0.4]
+    """
+    rule = momentum_rule(momentum, nesterov, accumulator_dtype=accumulator_dtype)
+    return optimizer(
+        rule,
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        lazy=lazy,
+        state_dtype=state_dtype,
+    )
+
+
+@transformation
+def scale_by_momentum(
+    momentum: ScalarOrSchedule | None = 0.9,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    lazy: bool = False,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """d = b, where b ← momentum·b + g; see `sgd`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.ones(2), optx.scale_by_momentum()
+        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> print(jnp.array_str(updates, precision=3))
+        [ 2. -4.]
+    """
+    rule = momentum_rule(momentum, nesterov, accumulator_dtype=accumulator_dtype)
+    return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

@@ -1,0 +1,222 @@
+"""SOAP, which is Adam in the eigenbases of Shampoo's factors, and SOAP followed by Muon."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from optx.arrays.numerics import abs_sq, over_eps, safe_sqrt
+from optx.base import checks
+from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
+from optx.base.masks import Mask, Patterns
+from optx.base.values import Transformation, transformation
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
+from optx.model.matrices import Overrides
+from optx.optimizers._muon import orthogonal_step
+from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
+from optx.optimizers.moving_averages import SQUARES, average, mass, moment_options, momentum_of
+
+_LARGEST_GRADIENT = 1e14  # Sums of squares of larger ones could overflow float32.
+_EARLY_STEPS = 20  # The factors change fastest at the start, so soap_muon refreshes on each.
+
+
+def soap_rule(
+    b1: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    precondition_frequency: int = 10,
+    *,
+    max_precondition_size: int | None = None,
+    orthogonal: bool = False,
+) -> Rule:
+    """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
+    # The default is None because optax.inject_hyperparams would make an array of a number.
+    longest = 10000 if max_precondition_size is None else max_precondition_size
+    options = moment_options(b1, b2, eps)
+    options["with_muon"] = checks.flag("orthogonal", orthogonal)
+    vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
+    moments = {"mu": Slot(), "nu": Slot(nonnegative=True, meaning="rotated")}
+    return Rule(
+        _soap,
+        moments | side_slots(checks.whole("max_precondition_size", longest, 0)),
+        scope="matrix",
+        otherwise=vectors,
+        idle_steps=1,
+        **options,
+        frequency=_checked_frequency(precondition_frequency),
+    )
+
+
+def _checked_frequency(frequency: Any) -> Any:
+    if isinstance(frequency, jax.Array):  # As optax.inject_hyperparams passes it.
+        return checks.number("precondition_frequency", frequency, "[1, inf)")
+    return checks.whole("precondition_frequency", frequency)
+
+
+def _counted(g: Array, step: Step) -> Array:
+    """The first gradient goes into no moment."""
+    return jnp.where(step.count > 1, g, 0)
+
+
+def _step_size(step: Step, b1: Scalar, b2: Scalar, nesterov: bool = False) -> Array:
+    def correction(count: Array) -> Array:
+        t = jnp.maximum(count - 1, 1)
+        return jnp.sqrt(mass(b2, t)) / mass(b1, t + 1 if nesterov else t)
+
+    # The authors decay the weights after the step, and so the step with them.
+    return step.of_count(correction) * (1 - step.rate * step.weight_decay)
+
+
+def _adam(
+    g: Array, slots: Slots, step: Step, b1: Scalar, b2: Scalar, eps: Scalar, with_muon: bool
+) -> Array:
+    average(_counted(g, step), slots, b1, b2)
+    m = momentum_of(_counted(g, step), slots, b1, nesterov=with_muon)
+    return _step_size(step, b1, b2, nesterov=with_muon) * over_eps(m, safe_sqrt(slots.nu), eps)
+
+
+@jax.default_matmul_precision("highest")
+def _soap(
+    g: Array,
+    slots: Slots,
+    step: Step,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    frequency: Any,
+    with_muon: bool,
+) -> Array:
+    largest = jnp.abs(jax.lax.stop_gradient(g)).max(initial=_LARGEST_GRADIENT)
+    g = jnp.where(largest > _LARGEST_GRADIENT, g * (_LARGEST_GRADIENT / largest), g)
+    bases = slots.left_basis, slots.right_basis
+    slots.mu = b1 * slots.mu + (1 - b1) * _counted(g, step)
+    nu = b2 * slots.nu + (1 - b2) * abs_sq(rotate(_counted(g, step), bases))
+    m = momentum_of(_counted(g, step), slots, b1, nesterov=with_muon)
+    d = unrotate(over_eps(rotate(m, bases), safe_sqrt(nu), eps), bases)
+
+    if slots.left is not None:
+        slots.left = b2 * slots.left + (1 - b2) * (g @ g.conj().T)
+    if slots.right is not None:
+        slots.right = b2 * slots.right + (1 - b2) * (g.conj().T @ g)
+    factors = slots.left, slots.right
+    bases = step.when(step.count == 1, lambda _: jax.tree.map(eigenvectors, factors), bases)
+    if with_muon:
+        frequency = jnp.where(step.count <= _EARLY_STEPS, 1, frequency)
+    (slots.left_basis, slots.right_basis), slots.nu = step.every(
+        frequency, lambda old: _refresh(factors, *old), (bases, nu), start=1
+    )
+    return orthogonal_step(d) if with_muon else _step_size(step, b1, b2) * d
+
+
+def _refresh(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
+    fresh = list(bases)
+    for axis, (factor, basis) in enumerate(zip(factors, bases, strict=True)):
+        if factor is not None and basis is not None:
+            fresh[axis], order = refined(factor, basis)
+            nu = jnp.take(nu, order, axis, mode="clip")
+    return (fresh[0], fresh[1]), nu
+
+
+@transformation
+def soap(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    precondition_frequency: int = 10,
+    *,
+    max_precondition_size: int | None = None,
+    weight_decay: ScalarOrSchedule | None = 0.01,
+    mask: Mask | None = None,
+    stacked: Patterns | None = None,
+    matrices: Overrides | None = None,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """SOAP, from Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024).
+
+        m ← b1·m + (1 - b1)·g        v ← b2·v + (1 - b2)·(PᵀgQ)²
+        p ← (1 - lr·weight_decay)·(p - lr·c·P [PᵀmQ / (√v + eps)] Qᵀ)
+        L ← b2·L + (1 - b2)·ggᵀ      R ← b2·R + (1 - b2)·gᵀg
+
+    P and Q follow the eigenvectors of L and R, and c = √(1 - b2^t) / (1 - b1^t). As in the authors'
+    code, the first call only finds P and Q, and moves no leaf. Embeddings, the head, biases and
+    norms have no P and Q, so they take AdamW.
+
+    Args:
+        precondition_frequency: The number of steps between refreshes of P and Q.
+        max_precondition_size: A longer axis gets no factor and no basis, while the other axis
+            keeps its own. By default 10,000.
+        stacked: The leaves whose first axis counts layers.
+        matrices: Treatments by pattern, such as `{"*/head/*": "adamw", "*/qkv/kernel": 3}`.
+        state_dtype: How m and v are stored. Factors and bases stay in float32.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.zeros((2, 2)), optx.soap(0.1)
+        >>> grads = jnp.diag(jnp.array([100.0, 1.0]))
+        >>> _, state = tx.update(grads, tx.init(params), params)
+        >>> print(jnp.array_str(jnp.diag(tx.update(grads, state, params)[0]), precision=3))
+        [-0.1 -0.1]
+    """
+    return optimizer(
+        soap_rule(b1, b2, eps, precondition_frequency, max_precondition_size=max_precondition_size),
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        decay="decoupled",
+        stacked=stacked,
+        matrices=matrices,
+        state_dtype=state_dtype,
+    )
+
+
+@transformation
+def soap_muon(
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.9,
+    precondition_frequency: int = 10,
+    *,
+    eps: ScalarOrSchedule = 1e-8,
+    max_precondition_size: int | None = None,
+    weight_decay: ScalarOrSchedule | None = 0.01,
+    mask: Mask | None = None,
+    stacked: Patterns | None = None,
+    matrices: Overrides | None = None,
+    state_dtype: StateDtype = None,
+) -> Transformation[RuleState]:
+    """`soap`, with each hidden matrix's direction orthogonalized and scaled as in `muon`.
+
+        U S Vᵀ = P [Pᵀ(b1·m + (1 - b1)·g)Q / (√v + eps)] Qᵀ
+        p ← p - lr·(0.2·√max(rows, columns)·U Vᵀ + weight_decay·p)
+
+    The arguments and the idle first call are those of `soap`. Unlike it, every leaf takes
+    Nesterov's momentum, and each of the first 20 steps refreshes P and Q.
+
+    Examples:
+        >>> import jax.numpy as jnp, optx
+        >>> params, tx = jnp.zeros((2, 2)), optx.soap_muon(1.0)
+        >>> grads = jnp.diag(jnp.array([100.0, 1.0]))
+        >>> _, state = tx.update(grads, tx.init(params), params)
+        >>> print(jnp.array_str(jnp.diag(tx.update(grads, state, params)[0]), precision=1))
+        [-0.3 -0.3]
+    """
+    rule = soap_rule(
+        b1,
+        b2,
+        eps,
+        precondition_frequency,
+        max_precondition_size=max_precondition_size,
+        orthogonal=True,
+    )
+    return optimizer(
+        rule,
+        learning_rate,
+        weight_decay=weight_decay,
+        mask=mask,
+        decay="decoupled",
+        stacked=stacked,
+        matrices=matrices,
+        state_dtype=state_dtype,
+    )

@@ -1,0 +1,74 @@
+"""What Adam's relatives share: m and v, the moving averages of g and g² by b1 and b2."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from optx.arrays.numerics import abs_sq
+from optx.base import checks
+from optx.base.checks import Scalar
+from optx.engine import Slot, Slots, Step
+
+SQUARES = Slot(nonnegative=True)
+
+
+def squares_and_max(raw: bool) -> dict[str, Slot]:
+    """The slots of v and of its running maximum, taken before the correction if `raw`."""
+    return {
+        "nu": Slot(nonnegative=True, rounding="precise"),
+        "nu_max": Slot(nonnegative=True, rounding="nearest", meaning="raw" if raw else None),
+    }
+
+
+def moment_options(b1: Any, b2: Any, eps: Any) -> dict[str, Any]:
+    return {
+        "b1": checks.scheduled("b1", b1, "[0, 1)"),
+        "b2": checks.scheduled("b2", b2, "[0, 1)"),
+        "eps": checks.scheduled("eps", eps),
+    }
+
+
+def average(g: Array, slots: Slots, b1: Scalar, b2: Scalar) -> None:
+    slots.mu = b1 * slots.mu + (1 - b1) * g
+    slots.nu = b2 * slots.nu + (1 - b2) * abs_sq(g)
+
+
+def running_max(slots: Slots, v: Array) -> Array:
+    slots.nu_max = jnp.maximum(slots.nu_max, v)
+    return slots.nu_max
+
+
+def log_of(decay: Scalar) -> Array:
+    # 1 - decay is exact for a Python float, whereas float32 has already lost digits of 0.999.
+    return jnp.log1p(-jnp.minimum(1 - decay, 1 - 2.0**-24))
+
+
+def mass(decay: Scalar, t: Array) -> Array:
+    """1 - decay^t, without cancellation."""
+    return -jnp.expm1(t * log_of(decay))
+
+
+def gain(step: Step, decay: Scalar, exact: bool, ahead: int = 0) -> Array:
+    """1 / (1 - decay^(t + ahead)): to full precision if `exact`, and otherwise as in Optax."""
+
+    def of_count(t: Array) -> Array:
+        t = t + ahead if ahead else t
+        return 1 / (mass(decay, t) if exact else 1 - decay**t)
+
+    return step.of_count(of_count)
+
+
+def momentum_of(g: Array, slots: Slots, b1: Scalar, nesterov: bool) -> Array:
+    """m or, with `nesterov`, what it would be after `g` once more."""
+    return b1 * slots.mu + (1 - b1) * g if nesterov else slots.mu
+
+
+def first_moment(
+    g: Array, slots: Slots, b1: Scalar, nesterov: bool, gain_at: Callable[[int], Scalar]
+) -> Array:
+    """m corrected by `gain_at(0)`, or Nesterov's look one step ahead of it."""
+    if nesterov:
+        return b1 * slots.mu * gain_at(1) + (1 - b1) * g * gain_at(0)
+    return slots.mu * gain_at(0)
