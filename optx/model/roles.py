@@ -1,0 +1,239 @@
+"""What each weight of a model is: the result of `read_model`."""
+
+import collections
+import dataclasses
+import glob
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from optx.base import masks, trees
+from optx.model.views import IN, OUT, STACK
+
+Shape: TypeAlias = tuple[int, ...]
+
+KINDS = ("embedding", "hidden", "head", "vector", "other", "unused", "unsure")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Role:
+    """What a model does with one leaf.
+
+    Attributes:
+        kind: "embedding", "hidden" (a matrix), "head", "vector", "other", "unused" or "unsure".
+        axes: What each axis of the leaf counts: "in", "out", or "stack" for layers and experts. An
+            embedding's vocabulary is "in". Empty for the other kinds, and where it isn't known.
+        parts: The sizes of a fused kernel's parts along its first "out" axis. Empty if it is whole.
+        layers: The axis that counts scanned layers, for a leaf of any kind.
+        tied: Whether an embedding is also the output head.
+        reason: Why the leaf has this kind, where that isn't plain. Comparisons ignore it.
+
+    Examples:
+        >>> import optx
+        >>> print(optx.Role("hidden", "stack in out", parts=(64, 16, 16), layers=0))
+        hidden (stack in out), parts 64 + 16 + 16, layers on axis 0
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    parts: tuple[int, ...]
+    layers: int | None
+    tied: bool
+    reason: str = dataclasses.field(compare=False)
+
+    def __init__(
+        self,
+        kind: str,
+        axes: str | Sequence[str] = (),
+        parts: Sequence[int] = (),
+        layers: int | None = None,
+        tied: bool = False,
+        reason: str = "",
+    ) -> None:
+        _require_kind(kind)
+        axes = tuple(axes.split() if isinstance(axes, str) else axes)
+        if not {IN, OUT, STACK}.issuperset(axes):
+            raise ValueError(f"axes is {axes!r}; give in, out or stack for each axis.")
+        if not isinstance(parts, Sequence) or not all(type(n) is int and n > 0 for n in parts):
+            raise ValueError(f"parts is {parts!r}; give the size of each, as in (64, 16, 16).")
+        parts = tuple(parts) if len(parts) > 1 else ()
+        vars(self).update(
+            kind=kind, axes=axes, parts=parts, layers=layers, tied=tied, reason=reason
+        )
+
+    def __str__(self) -> str:
+        kind = f"{self.kind} ({' '.join(self.axes)})" if self.axes else self.kind
+        return ", ".join([kind, *_details(self)])
+
+
+class Roles(Mapping[str, Role]):
+    """The `Role` of each leaf of a model, by its path. `read_model` makes one.
+
+    It prints as a table, and it compares, hashes and pickles as a value. Pass it as `matrices` or
+    `stacked`, and use `select` wherever patterns go.
+
+    Examples:
+        >>> import optx
+        >>> roles = optx.Roles(
+        ...     {"w": optx.Role("hidden", "in out"), "b": optx.Role("vector")},
+        ...     shapes={"w": (4, 8), "b": (8,)},
+        ... )
+        >>> print(roles)
+        leaf  shape   role    axes
+        w     (4, 8)  hidden  in out
+        b     (8,)    vector
+        >>> roles.override({"w": "head"}).select("hidden", "head")
+        ('w',)
+    """
+
+    def __init__(self, roles: Mapping[str, Role], shapes: Mapping[str, Shape]) -> None:
+        self._roles = dict(roles)
+        self._shapes = {path: tuple(shapes[path]) for path in roles}
+        for path, role in self._roles.items():
+            _require_fit(role, path, self._shapes[path])
+
+    def shape(self, path: str) -> Shape:
+        """The shape that the leaf at `path` had when the model was read."""
+        return self._shapes[path]
+
+    def select(self, *kinds: str) -> tuple[str, ...]:
+        """Patterns for the leaves of these kinds, to use as a mask or as a key of `groups`.
+
+        With no such leaves there are no patterns, which select nothing. An unsure leaf might be of
+        any kind, so it is an error unless "unsure" is among `kinds`.
+        """
+        if not kinds:
+            raise TypeError("select needs the kinds to select, as in select('hidden', 'head').")
+        for kind in kinds:
+            _require_kind(kind)
+        if "unsure" not in kinds:
+            self.require_sure(list(self))
+        return tuple(_pattern(path) for path, role in self.items() if role.kind in kinds)
+
+    def override(self, changes: Mapping[str, Role | str]) -> "Roles":
+        """These roles, with others for the leaves that the patterns in `changes` match.
+
+        A change is a `Role`, or just a kind, which keeps what is known of the axes. The first
+        pattern that matches a leaf decides.
+        """
+        if not isinstance(changes, Mapping):
+            raise TypeError(
+                f"changes is {changes!r}; map patterns to roles or kinds, as in {{'*/gate': "
+                "'other', '*/proj': optx.Role('hidden', 'in out')}."
+            )
+        owners = masks.first_match("override", {key: key for key in changes}, list(self))
+        masks.warn_of_shadowed("override: the pattern", changes, owners)
+        pairs = zip(self.items(), owners, strict=True)
+        roles = {path: _changed(x, changes[key]) for (path, x), key in pairs if key is not None}
+        return Roles(self._roles | roles, self._shapes)
+
+    def require_sure(self, paths: Sequence[str]) -> None:
+        """Refuse if any of the leaves at `paths` is unsure, with the reason and the remedy."""
+        unsure = [path for path in paths if self[path].kind == "unsure"]
+        if unsure:
+            first = unsure[0]
+            more = f" It is one of {len(unsure)}; print the roles to see all." * (len(unsure) > 1)
+            raise ValueError(
+                f"read_model can't tell what {trees.show(first)} is: {self[first].reason}.{more} "
+                f"Say what it is with roles.override({{{_pattern(first)!r}: optx.Role(kind, axes)}}"
+                "), where kind is 'embedding', 'hidden', 'head', 'vector' or 'other', and axes has "
+                "in, out or stack for each axis of a matrix."
+            )
+
+    def resized(self, path: str, shape: Shape) -> Role:
+        """The role of the leaf at `path` in the same model at a width where it has `shape`."""
+        role, old = self[path], self._shapes[path]
+        parts: Shape | None = role.parts if len(shape) == len(old) else None
+        if parts and tuple(shape) != old:
+            parts = _resized_parts(role, old, shape)
+        if parts is None:
+            raise ValueError(
+                f"{trees.show(path)} has the shape {tuple(shape)}, but its role was read at {old} "
+                "and doesn't carry over. Call read_model on this model."
+            )
+        return dataclasses.replace(role, parts=parts)
+
+    def __getitem__(self, path: str) -> Role:
+        return self._roles[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._roles)
+
+    def __len__(self) -> int:
+        return len(self._roles)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Roles) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._roles.items()))
+
+    def __repr__(self) -> str:
+        counts = collections.Counter(role.kind for role in self.values())
+        return f"<Roles: {', '.join(f'{counts[kind]} {kind}' for kind in KINDS if counts[kind])}>"
+
+    def __str__(self) -> str:
+        rows = [
+            (path, str(self._shapes[path]), x.kind, " ".join(x.axes), ", ".join(_details(x)))
+            for path, x in self.items()
+        ]
+        rows.insert(0, ("leaf", "shape", "role", "axes", "notes" * any(row[-1] for row in rows)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _require_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise ValueError(f"{kind!r} is no kind of leaf; use one of {', '.join(map(repr, KINDS))}.")
+
+
+def _require_fit(role: Role, path: str, shape: Shape) -> None:
+    remedy = None
+    if (role.axes or role.kind == "hidden") and len(role.axes) != len(shape):
+        remedy = "give in, out or stack for each axis, as in optx.Role('hidden', 'in out')"
+    elif role.kind == "hidden" and not {IN, OUT}.issubset(role.axes):
+        remedy = "a matrix needs an axis of each of in and out"
+    elif role.parts and (OUT not in role.axes or sum(role.parts) != shape[role.axes.index(OUT)]):
+        remedy = "the parts must add up to the length of the first out axis"
+    elif role.layers is not None and role.layers not in range(len(shape)):
+        remedy = "layers must be one of its axes, counted from 0"
+    elif role.layers is not None and role.axes and role.axes[role.layers] != STACK:
+        remedy = "the axis of layers must be a stack"
+    if remedy:
+        raise ValueError(f"{trees.show(path)} of shape {shape} can't be {role}; {remedy}.")
+
+
+def _changed(old: Role, change: Role | str) -> Role:
+    if not isinstance(change, Role):
+        has_axes = change in ("embedding", "hidden", "head")
+        change = Role(change, old.axes if has_axes else (), old.parts if change == "hidden" else ())
+    # A scan shows the axis of layers even where the rest is hidden.
+    agrees = old.layers is None or change.axes[old.layers : old.layers + 1] in ((), (STACK,))
+    layers = old.layers if change.layers is None and agrees else change.layers
+    return dataclasses.replace(change, layers=layers, reason=change.reason or "as asked")
+
+
+def _resized_parts(role: Role, old: Shape, new: Shape) -> Shape | None:
+    """Equal parts stay equal. Unequal ones are known only if they grew just as the inputs did."""
+    before, after = (shape[role.axes.index(OUT)] for shape in (old, new))
+    inputs = [i for i, axis in enumerate(role.axes) if axis == IN]
+    narrow, wide = (math.prod(shape[i] for i in inputs) for shape in (old, new))
+    is_known = len(set(role.parts)) == 1 or before == after or after * narrow == before * wide
+    if not is_known or any(part * after % before for part in role.parts):
+        return None
+    return tuple(part * after // before for part in role.parts)
+
+
+def _details(role: Role) -> list[str]:
+    details = (
+        role.parts and f"parts {' + '.join(map(str, role.parts))}",
+        role.layers is not None and f"layers on axis {role.layers}",
+        role.tied and "tied to the head",
+        role.reason,
+    )
+    return [detail for detail in details if isinstance(detail, str) and detail]
+
+
+def _pattern(path: str) -> str:
+    """The pattern that matches just `path`. One that began with `!` would exclude it."""
+    return "[]!]" + glob.escape(path[1:]) if path.startswith("!") else glob.escape(path)
