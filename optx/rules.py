@@ -1,6 +1,17 @@
 """Each algorithm's maths, once. A difference between frameworks is an option of the one rule.
 
-A function here checks its hyperparameters, each a number or a schedule, and returns a `Rule`.
+A function here checks its hyperparameters, each a number or a schedule, and returns a `Rule`. Pass
+that to `optx.optimizer` for a mix of options that no ready optimizer has. The optimizer of the same
+name explains the hyperparameters and links the paper; `momentum` is the rule of `optx.sgd`.
+
+Examples:
+    RMSProp with decoupled weight decay:
+
+    >>> import jax.numpy as jnp, optx
+    >>> tx = optx.optimizer(optx.rules.rmsprop(), 0.1, weight_decay=0.5, decay="decoupled")
+    >>> params = jnp.array([2.0])
+    >>> print(tx.update(jnp.zeros(1), tx.init(params), params)[0])
+    [-0.1]
 """
 
 from optx.optimizers._adabound import adabound_rule as adabound

@@ -1,18 +1,13 @@
 """The optimizers of the `adabound` package for PyTorch (Luo et al., 2019)."""
 
-from typing import Any
-
-import jax.numpy as jnp
-
-from optx import engine, rules
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
 from optx.base.masks import Mask
-from optx.base.schedules import value_at
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import Betas
 from optx.compat.torch.scheduler import Scheduler, cycled_betas
 from optx.engine.transform import Decay
+from optx.optimizers._adabound import adabound_optimizer
 
 __all__ = ["AdaBound", "AdaBoundW"]
 
@@ -72,21 +67,23 @@ def AdaBoundW(
 
 
 def _optimizer(
-    lr: Any,
-    betas: Any,
-    final_lr: Any,
-    gamma: Any,
-    eps: Any,
-    weight_decay: Any,
+    lr: ScalarOrSchedule,
+    betas: Betas,
+    final_lr: ScalarOrSchedule,
+    gamma: ScalarOrSchedule,
+    eps: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule,
     mask: Mask | None,
     amsbound: bool,
     decay: Decay,
 ) -> Transformation:
-    base = lr.lr if isinstance(lr, Scheduler) else value_at(lr, jnp.zeros((), jnp.int32))
-    name = "The first value of lr, by which the bounds are divided," if callable(lr) else "lr"
-    b1, b2 = cycled_betas(lr, betas)
-    gamma = checks.scheduled("gamma", gamma, "(0, 1)")
-    base = checks.number(name, base, "(0, inf)")
-    rule = rules.adabound(base, final_lr, b1, b2, gamma, eps, amsbound)
-    weight_decay = checks.scheduled("weight_decay", weight_decay)
-    return engine.optimizer(rule, lr, weight_decay=weight_decay, mask=mask, decay=decay)
+    return adabound_optimizer(
+        checks.scheduled("lr", lr),
+        lr.lr if isinstance(lr, Scheduler) else None,
+        (final_lr, *cycled_betas(lr, betas), checks.scheduled("gamma", gamma, "(0, 1)"), eps),
+        amsbound,
+        "lr is 0; pass a positive rate, or a warm-up as torch.LambdaLR(peak, factor)",
+        weight_decay=checks.scheduled("weight_decay", weight_decay),
+        mask=mask,
+        decay=decay,
+    )

@@ -1,7 +1,12 @@
-"""Complete optimizers. A family's file holds its rule, its optimizers and its pieces.
+"""The algorithms, one family to a file. A config can name any optimizer that is listed here.
 
-Each optimizer takes `weight_decay`, `mask` and `state_dtype`, and `lazy` if it can work on some
-rows alone; `optx.optimizer` describes them. Configs can name whatever is listed here.
+A *rule* (`lion_rule`) is an algorithm's maths on plain arrays, and its *slots* are the arrays that
+it keeps between steps. The engine makes two things of a rule. An *optimizer* (`lion`) applies the
+rate and the weight decay, and returns updates to add to the weights. A *piece* (`scale_by_adam`)
+returns only the direction, for use in a chain.
+
+In the equations p is a weight, g its gradient, d the direction, lr the rate and t the step, from 1.
+A file's underscore keeps the module `_lion` apart from the function `lion`.
 """
 
 from optx.optimizers._adabound import adabound

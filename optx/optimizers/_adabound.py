@@ -1,5 +1,7 @@
 """AdaBound: Adam that turns into gradient descent."""
 
+from typing import Any, cast
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,8 +12,9 @@ from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask
 from optx.base.schedules import value_at
+from optx.base.types import Params
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
+from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.optimizers.moving_averages import (
     SQUARES,
     average,
@@ -30,22 +33,34 @@ def adabound_rule(
     gamma: ScalarOrSchedule = 1e-3,
     eps: ScalarOrSchedule = 1e-8,
     amsbound: bool = False,
+    *,
+    keep_base: bool = False,
 ) -> Rule:
     """d = m·clip(√c2/c1 / (√v + eps), F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t))).
 
     F = final_lr / base_learning_rate, so lr·F is the rate that the bounds close on. `amsbound`
-    uses the running maximum of v.
+    uses the running maximum of v. With `keep_base`, the state keeps the base rate that `init` saw.
     """
+    base = checks.number(
+        "base_learning_rate", base_learning_rate, "[0, inf)" if keep_base else "(0, inf)"
+    )
+    slots = {"mu": Slot(), "nu": SQUARES, **(squares_and_max(raw=True) if amsbound else {})}
+    if keep_base:
+        slots["base_rate"] = Slot(base, nonnegative=True, shape=_scalar)
     return Rule(
         _adabound,
-        {"mu": 0.0, "nu": SQUARES, **(squares_and_max(raw=True) if amsbound else {})},
+        slots,
         scope="element",
         **moment_options(b1, b2, eps),
-        base=checks.number("base_learning_rate", base_learning_rate, "(0, inf)"),
+        base=None if keep_base else base,
         final_lr=checks.scheduled("final_lr", final_lr),
         gamma=checks.scheduled("gamma", gamma, "(0, inf)"),
         amsbound=checks.flag("amsbound", amsbound),
     )
+
+
+def _scalar(*sizes: int) -> tuple[()]:
+    return ()
 
 
 def _adabound(
@@ -55,7 +70,7 @@ def _adabound(
     b1: Scalar,
     b2: Scalar,
     eps: Scalar,
-    base: Scalar,
+    base: Scalar | None,
     final_lr: Scalar,
     gamma: Scalar,
     amsbound: bool,
@@ -63,7 +78,9 @@ def _adabound(
     average(g, slots, b1, b2)
     v = running_max(slots, slots.nu) if amsbound else slots.nu
     correction = step.of_count(lambda t: jnp.sqrt(mass(b2, t)) / mass(b1, t))
-    final = safe_divide(final_lr, base)
+    base = slots.base_rate if base is None else base
+    # A traced base can't be refused, and one of 0 would silently stop every step.
+    final = jnp.where((base == 0) & (step.rate != 0), jnp.nan, safe_divide(final_lr, base))
     lower = step.of_count(lambda t: final * gamma * t / (gamma * t + 1))
     upper = step.of_count(lambda t: final * (1 + 1 / (gamma * t)))
     return slots.mu * jnp.clip(over_eps(correction, safe_sqrt(v), eps), lower, upper)
@@ -85,31 +102,50 @@ def adabound(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """AdaBound: Adam with each element's rate held between bounds that close on `final_lr`.
+    """AdaBound: Adam that turns into gradient descent as training goes on.
+
+    Each element's rate is held between bounds that close on `final_lr`. Use it for Adam's quick
+    start on a model that ends better under SGD. m and v are as in `adam`.
 
         F = final_lr·lr / base_learning_rate
         r = lr·√(1 - b2^t) / (1 - b1^t) / (√v + eps)
         r ← clip(r, F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t)))
         p ← p - r·m
 
-    From Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate" (2019), with m
-    and v as in `adam`. `amsbound` uses the running maximum of v. `base_learning_rate` defaults to
-    the first rate. Give it for a warm-up from 0, and for a rate that `optax.inject_hyperparams`
-    changes.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        final_lr: The rate of the gradient descent that it ends as.
+        b1: The decay of m, the average of g.
+        b2: The decay of v, the average of |g|².
+        gamma: How fast the bounds close.
+        eps: Keeps the denominator above zero.
+        amsbound: Whether to use the running maximum of v.
+        base_learning_rate: The lr at which F is `final_lr`. The default is the first rate, so give
+            it for a warm-up.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Luo et al., "Adaptive Gradient Methods with Dynamic Bound of Learning Rate" (2019).
+        <https://arxiv.org/abs/1902.09843>
 
     Examples:
+        With a large `gamma` the bounds have closed by the first step, which is final_lr·m.
+
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adabound(0.1)
+        >>> params, tx = jnp.ones(2), optx.adabound(1e-3, final_lr=0.5, gamma=1e6)
         >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
         >>> print(jnp.array_str(updates, precision=3))
-        [-0.1  0.1]
+        [-0.1  0.2]
     """
-    if base_learning_rate is None:
-        base_learning_rate = _first_rate(learning_rate)
-    rule = adabound_rule(base_learning_rate, final_lr, b1, b2, gamma, eps, amsbound)
-    return optimizer(
-        rule,
+    return adabound_optimizer(
         learning_rate,
+        base_learning_rate,
+        (final_lr, b1, b2, gamma, eps),
+        amsbound,
+        "learning_rate is 0; pass base_learning_rate, usually the peak of the warm-up",
         weight_decay=weight_decay,
         mask=mask,
         lazy=lazy,
@@ -117,13 +153,40 @@ def adabound(
     )
 
 
-def _first_rate(learning_rate: ScalarOrSchedule) -> Scalar:
+def adabound_optimizer(
+    rate: ScalarOrSchedule,
+    base: Scalar | None,
+    hyperparameters: tuple[ScalarOrSchedule, ...],
+    amsbound: bool,
+    if_zero: str,
+    **options: Any,
+) -> Transformation[RuleState]:
+    """`optimizer` on AdaBound's rule, with the first rate for a `base` of None.
+
+    `if_zero` ends the error for a first rate of 0, in the caller's names.
+    """
+    final_lr, b1, b2, gamma, eps = hyperparameters
+    # optax.inject_hyperparams makes an array of every number, and calls this anew with each step's
+    # rate. Only the state can then remember the first.
+    keep = base is None and all(isinstance(x, Array) for x in (rate, final_lr, gamma, eps))
+    if base is None:
+        base = cast(Array, rate) if keep else _first_rate(rate, if_zero)
+    rule = adabound_rule(base, final_lr, b1, b2, gamma, eps, amsbound, keep_base=keep)
+    tx = optimizer(rule, rate, **options)
+
+    def init(params: Params) -> RuleState:
+        _first_rate(rate, if_zero)  # A later rate may be 0.
+        return tx.init(params)
+
+    return Transformation(init, tx.update) if keep else tx
+
+
+def _first_rate(learning_rate: ScalarOrSchedule, if_zero: str) -> Scalar:
     with jax.ensure_compile_time_eval():
         first = value_at(checks.scheduled("learning_rate", learning_rate), jnp.zeros((), jnp.int32))
         if not jax_names.is_traced(first) and first == 0:
             raise ValueError(
-                "learning_rate starts at 0, and AdaBound scales its bounds by the rate over a base "
-                "rate; pass base_learning_rate, usually the peak of the warm-up."
+                f"AdaBound divides its bounds by a base rate, but the first value of {if_zero}."
             )
     return first
 
@@ -141,16 +204,11 @@ def scale_by_adabound(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = m·clip(√c2/c1 / (√v + eps), lower/base, upper/base); see `adabound`.
+    """The direction of `adabound`, as a piece for a chain that applies the rate later.
 
-    The bounds are those for a rate of `base_learning_rate`. A rate further on scales them with it.
+        d = r·m / lr, with r as at lr = base_learning_rate
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_adabound(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 1. -1.]
+    The arguments are those of `adabound`. The later rate scales the bounds too.
     """
     rule = adabound_rule(base_learning_rate, final_lr, b1, b2, gamma, eps, amsbound)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

@@ -8,7 +8,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
-from optx.optimizers.aliases import either
+from optx.optimizers._sgd import either
 
 
 def adadelta_rule(rho: ScalarOrSchedule = 0.9, eps: ScalarOrSchedule = 1e-6) -> Rule:
@@ -44,22 +44,38 @@ def adadelta(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Adadelta, from Zeiler, "ADADELTA: An Adaptive Learning Rate Method" (2012).
+    """Adadelta: scale the gradient by the ratio of recent steps to recent gradients.
+
+    It finds its own step size, starting from a small one. Use it for recipes that were tuned with
+    it.
 
         v ← rho·v + (1 - rho)·|g|²
         d = g·√((u + eps) / (v + eps))
         u ← rho·u + (1 - rho)·|d|²
         p ← p - lr·d
 
-    The paper's rule is `learning_rate=1.0`. As in Optax, None returns d with its sign unflipped,
-    for a rate later in a chain. `weight_decay_mask` is Optax's name for `mask`.
+    Args:
+        learning_rate: lr; the paper's is 1. As in Optax, None returns d with its sign unflipped.
+        rho: The decay of both averages.
+        eps: Keeps the denominator above zero, and sets the size of the first steps.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        weight_decay_mask: Optax's name for `mask`.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Zeiler, "ADADELTA: An Adaptive Learning Rate Method" (2012).
+        <https://arxiv.org/abs/1212.5701>
 
     Examples:
+        The first step is √(eps / (1 - rho)), whatever the gradient's size.
+
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adadelta(1.0)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
+        >>> params, tx = jnp.ones(2), optx.adadelta(1.0, eps=1e-3)
+        >>> updates, _ = tx.update(jnp.array([20.0, -400.0]), tx.init(params), params)
         >>> print(jnp.array_str(updates, precision=3))
-        [-0.003  0.003]
+        [-0.1  0.1]
     """
     mask = either(mask=mask, weight_decay_mask=weight_decay_mask)
     rule = adadelta_rule(rho, eps)
@@ -81,14 +97,11 @@ def scale_by_adadelta(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = g·√((u + eps) / (v + eps)); see `adadelta`.
+    """The direction of `adadelta`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_adadelta()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 0.003 -0.003]
+        d = g·√((u + eps) / (v + eps))
+
+    The arguments are those of `adadelta`.
     """
     rule = adadelta_rule(rho, eps)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

@@ -13,10 +13,10 @@ from optx.arrays.numerics import abs_sq, safe_divide, safe_sqrt
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
 from optx.base.masks import Mask, Patterns
+from optx.base.types import DType
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
-from optx.optimizers._sgd import FLOAT_DTYPES
-from optx.optimizers.aliases import either
+from optx.optimizers._sgd import FLOAT_DTYPES, either
 
 Axes: TypeAlias = Literal["largest", "last"]
 
@@ -60,7 +60,7 @@ def adafactor_rule(
     axes: Axes | None = "largest",
     min_dim_size_to_factor: int = 128,
     decay_offset: Scalar = 0,
-    dtype_momentum: Any = None,
+    dtype_momentum: DType = None,
     floor: Scalar | Literal["dtype"] | None = None,
     relative_step: bool = False,
     warmup_init: bool = False,
@@ -109,7 +109,7 @@ def adafactor_rule(
     )
 
 
-def _optional(name: str, value: Any, interval: str = "[0, inf)") -> Scalar | None:
+def _optional(name: str, value: Scalar | None, interval: str = "[0, inf)") -> Scalar | None:
     return None if value is None else checks.number(name, value, interval)
 
 
@@ -149,7 +149,7 @@ def _inverse_root(
     decay_rate: Scalar,
     decay_offset: Scalar,
     eps: Scalar,
-    floor: Any,
+    floor: Scalar | Literal["dtype"] | None,
 ) -> Array:
     """1/√V, after V has taken in `g`."""
     weight = step.of_count(lambda t: jnp.maximum(t - decay_offset, 1) ** -decay_rate)
@@ -169,7 +169,7 @@ def _inverse_root(
     else:
         slots.v = averaged(slots.v, squares)
         inverse = safe_divide(1, safe_sqrt(slots.v))
-    return inverse if checks.is_zero(floor) else jnp.minimum(inverse, 1 / floor)
+    return inverse if floor is None or checks.is_zero(floor) else jnp.minimum(inverse, 1 / floor)
 
 
 def _rms(x: Array) -> Array:
@@ -185,7 +185,7 @@ def adafactor(
     multiply_by_parameter_scale: bool = True,
     clipping_threshold: Scalar | None = 1.0,
     momentum: ScalarOrSchedule | None = None,
-    dtype_momentum: Any = jnp.float32,
+    dtype_momentum: DType = jnp.float32,
     weight_decay_rate: ScalarOrSchedule | None = None,
     eps: Scalar = 1e-30,
     factored: bool = True,
@@ -196,25 +196,43 @@ def adafactor(
     state_dtype: StateDtype = None,
     stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
-    """Adafactor, which keeps a vector for each side of a matrix where Adam keeps two matrices.
+    """Adafactor: an adaptive step that keeps two vectors for each matrix.
+
+    Use it when Adam's state doesn't fit in memory. For a leaf that isn't factored, V is the whole
+    average of |g|² + eps.
 
         r, c ← averages of the row and column means of |g|² + eps, by 1 - t^-decay_rate
         u = g / √V, where V = r·cᵀ / mean(r)
         x = lr·max(rms(p), 0.001)·u / max(1, rms(u) / clipping_threshold)
         p ← p - x - weight_decay·p, with x averaged by `momentum` if there is one
 
-    From Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost" (2018).
-    The two largest axes are factored if both reach `min_dim_size_to_factor`; for other leaves V is
-    the whole average. As in Optax, a rate of None is 1, and **the rate doesn't scale the decay**.
-    `weight_decay_rate` and `weight_decay_mask` are Optax's names for `weight_decay` and `mask`.
-    `state_dtype` applies to the momentum, and to V only with `factored=False`.
+    Args:
+        learning_rate: lr, a number or a schedule. As in Optax, None is 1.
+        min_dim_size_to_factor: A leaf's two largest axes are factored if both reach this size.
+        decay_rate: How fast the averages lengthen.
+        decay_offset: Subtracted from t, for a fine-tuning that starts at a later step.
+        multiply_by_parameter_scale: Whether x has the factor max(rms(p), 0.001).
+        clipping_threshold: The largest rms(u), or None for no limit.
+        momentum: The decay of an average of x, or None to keep none.
+        dtype_momentum: A dtype to store that average in.
+        weight_decay_rate: Optax's name for `weight_decay`.
+        eps: Added to |g|².
+        factored: Whether to factor any leaf.
+        weight_decay_mask: Optax's name for `mask`.
+        weight_decay: The share of p that each step takes off. As in Optax, lr doesn't scale it.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        state_dtype: How the momentum is stored, and V too with `factored=False`.
+        stacked: Patterns for the leaves that stack layers; each layer has its own norms.
+
+    References:
+        Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost" (2018).
+        <https://arxiv.org/abs/1804.04235>
 
     Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adafactor(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.1  0.1]
+        >>> import jax, jax.numpy as jnp, optx
+        >>> state = optx.adafactor(0.01).init({"w": jnp.ones((128, 512))})
+        >>> sorted(x.shape for x in jax.tree.leaves(state.slots))
+        [(128,), (512,)]
     """
     scales = checks.flag("multiply_by_parameter_scale", multiply_by_parameter_scale)
     rule = adafactor_rule(
@@ -239,7 +257,7 @@ def adafactor(
     )
 
 
-def _known_size(size: Any) -> Any:
+def _known_size(size: int | Array) -> int:
     if jax_names.is_traced(size):
         raise TypeError(
             "min_dim_size_to_factor is traced, but it decides the state's shapes; with "
@@ -248,7 +266,7 @@ def _known_size(size: Any) -> Any:
     return size.item() if isinstance(size, Array) else size
 
 
-def _unless_float32(dtype: Any) -> Any:
+def _unless_float32(dtype: DType) -> DType:
     """None for Optax's default, which leaves the choice to the parameters and `state_dtype`."""
     # inject_hyperparams takes that default for a schedule, and passes on the array that it returns.
     is_default = isinstance(dtype, Array) or dtype in (jnp.float32, "float32")

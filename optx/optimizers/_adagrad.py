@@ -56,17 +56,27 @@ def adagrad(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Adagrad, from Duchi et al., "Adaptive Subgradient Methods" (2011).
+    """Adagrad: divide the gradient by the root of the sum of its past squares.
+
+    An element's steps shrink only when it has a gradient, so use it for rare features and embedding
+    tables.
 
         s ← s + |g|², from `initial_accumulator_value`
         p ← p - lr·g / √(s + eps)
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adagrad(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.099  0.1  ]
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        initial_accumulator_value: The first s. A larger one makes the first steps smaller.
+        eps: Keeps the denominator above zero.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Duchi et al., "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization"
+        (2011).
+        <https://jmlr.org/papers/v12/duchi11a.html>
     """
     rule = adagrad_rule(initial_accumulator_value, eps)
     return optimizer(
@@ -87,14 +97,11 @@ def scale_by_adagrad(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = g / √(Σg² + eps); see `adagrad`.
+    """The direction of `adagrad`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_adagrad()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 0.988 -0.997]
+        d = g / √(s + eps)
+
+    The arguments are those of `adagrad`.
     """
     rule = adagrad_rule(initial_accumulator_value, eps)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
@@ -131,15 +138,31 @@ def rowwise_adagrad(
     lazy: bool = True,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Adagrad with one number for each row, as FBGEMM has it for large embedding tables.
+    """Adagrad with one number for each row, as FBGEMM has it.
+
+    Use it for an embedding table that is too large to hold twice. A row is one index of the first
+    axis.
 
         s ← s + the mean of |g|² over the row
         p ← p - lr·g / (√s + eps)
 
-    A row is one index of the first axis. It is lazy by default, so a sparse gradient changes and
-    decays only its rows. s is so small that it stays in float32 under any `state_dtype`.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        initial_accumulator_value: The first s.
+        eps: Keeps the denominator above zero.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes and decays only its own rows.
+        state_dtype: Taken as by the other optimizers, but s is so small that it stays in float32.
+
+    References:
+        Mudigere et al., "Software-Hardware Co-design for Fast and Scalable Training of Deep
+        Learning Recommendation Models" (2022).
+        <https://arxiv.org/abs/2104.05158>
 
     Examples:
+        A row's elements share one scale, so they keep their proportions.
+
         >>> import jax.numpy as jnp, optx
         >>> params, tx = jnp.ones((1, 2)), optx.rowwise_adagrad(0.5)
         >>> updates, _ = tx.update(jnp.array([[1.0, -7.0]]), tx.init(params), params)

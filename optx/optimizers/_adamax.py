@@ -49,17 +49,38 @@ def adamax(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Adamax, from the same paper as `adam`, and with the same m̂.
+    """Adamax: Adam with a fading maximum of |g| as its denominator.
+
+    One large gradient raises the denominator at once, so use it where gradients come in bursts. m̂
+    is as in `adam`.
 
         u ← max(b2·u, |g| + eps)
         p ← p - lr·m̂ / u
 
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m, the average of g.
+        b2: The decay of u.
+        eps: Keeps the denominator above zero.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015), section 7.1.
+        <https://arxiv.org/abs/1412.6980>
+
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adamax(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.1  0.1]
+        >>> params, tx = jnp.ones(1), optx.adamax(0.1, b2=0.5)
+        >>> state = tx.init(params)
+        >>> for g in (1.0, 8.0, 1.0):
+        ...     _, state = tx.update(jnp.array([g]), state, params)
+        ...     print(state.slots["nu"])
+        [1.]
+        [8.]
+        [4.]
     """
     rule = adamax_rule(b1, b2, eps, exact_correction=False)
     return optimizer(

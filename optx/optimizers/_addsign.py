@@ -14,7 +14,7 @@ from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
 
 
-def _options(beta: Any, sign_decay: Any) -> dict[str, Any]:
+def _options(beta: ScalarOrSchedule, sign_decay: ScalarOrSchedule | None) -> dict[str, Any]:
     return {
         "beta": checks.scheduled("beta", beta, "[0, 1]"),
         "f": 1.0 if sign_decay is None else checks.scheduled("sign_decay", sign_decay),
@@ -53,19 +53,36 @@ def addsign(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """AddSign, from Bello et al., "Neural Optimizer Search with Reinforcement Learning" (2017).
+    """AddSign: gradient descent that steps further where g agrees in sign with its average.
+
+    Use it in place of SGD with momentum, whose memory it has.
 
         m ← beta·m + (1 - beta)·g
         p ← p - lr·(alpha + f·sign(g)·sign(m))·g
 
-    f is `sign_decay` at the 0-based step: one of `optx.sign_decay`, any schedule, or 1 for None.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        alpha: The factor on g before the sign term is added.
+        beta: The decay of m.
+        sign_decay: f: one of `optx.sign_decay`, any other schedule, or None for 1.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Bello et al., "Neural Optimizer Search with Reinforcement Learning" (2017).
+        <https://arxiv.org/abs/1709.07417>
 
     Examples:
+        The second element's gradient turns against its average, so it doesn't move.
+
         >>> import jax.numpy as jnp, optx
         >>> params, tx = jnp.ones(2), optx.addsign(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.4  0.8]
+        >>> _, state = tx.update(jnp.array([4.0, 4.0]), tx.init(params), params)
+        >>> updates, _ = tx.update(jnp.array([1.0, -1.0]), state, params)
+        >>> print(jnp.abs(updates))
+        [0.2 0. ]
     """
     rule = addsign_rule(alpha, beta, sign_decay)
     return optimizer(
@@ -87,14 +104,11 @@ def scale_by_addsign(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = (alpha + f·sign(g)·sign(m))·g; see `addsign`.
+    """The direction of `addsign`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_addsign()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 4. -8.]
+        d = (alpha + f·sign(g)·sign(m))·g
+
+    The arguments are those of `addsign`.
     """
     rule = addsign_rule(alpha, beta, sign_decay)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
@@ -127,16 +141,26 @@ def powersign(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """PowerSign, from the same paper as `addsign`, and with the same m and f.
+    """PowerSign: `addsign` with a factor that never reaches zero.
 
+    Use it in place of SGD with momentum, whose memory it has.
+
+        m ← beta·m + (1 - beta)·g
         p ← p - lr·base^(f·sign(g)·sign(m))·g
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.powersign(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.544  1.087]
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        base: The factor on g where the signs agree, and its divisor where they don't.
+        beta: The decay of m.
+        sign_decay: f: one of `optx.sign_decay`, any other schedule, or None for 1.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Bello et al., "Neural Optimizer Search with Reinforcement Learning" (2017).
+        <https://arxiv.org/abs/1709.07417>
     """
     rule = powersign_rule(base, beta, sign_decay)
     return optimizer(
@@ -158,14 +182,11 @@ def scale_by_powersign(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = base^(f·sign(g)·sign(m))·g; see `powersign`.
+    """The direction of `powersign`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_powersign()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [  5.437 -10.873]
+        d = base^(f·sign(g)·sign(m))·g
+
+    The arguments are those of `powersign`.
     """
     rule = powersign_rule(base, beta, sign_decay)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

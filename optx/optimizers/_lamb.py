@@ -58,20 +58,36 @@ def lamb(
     state_dtype: StateDtype = None,
     stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
-    """LAMB, with m̂ and v̂ as in `adam`.
+    """LAMB: Adam in which each tensor takes a step in proportion to its own norm.
+
+    Use it for batches so large that AdamW's rate can't be raised to match. m̂ and v̂ are as in
+    `adam`.
 
         w = m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p
         p ← p - lr·w·‖p‖/‖w‖, with a ratio of 1 if either norm is 0
 
-    From You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes"
-    (2020). Each layer of a `stacked` leaf has its own norms.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m, the average of g.
+        b2: The decay of v, the average of |g|².
+        eps: Keeps the denominator above zero.
+        eps_root: Like `eps`, but inside the root.
+        weight_decay: The share of p that is added to Adam's direction.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+        stacked: Patterns for the leaves that stack layers; each layer has its own norms.
+
+    References:
+        You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes"
+        (2020).
+        <https://arxiv.org/abs/1904.00962>
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.full(2, 3.0), optx.lamb(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.3  0.3]
+        >>> params, tx = jnp.array([[1.0], [30.0]]), optx.lamb(0.1, stacked="*")
+        >>> updates, _ = tx.update(jnp.ones((2, 1)), tx.init(params), params)
+        >>> print(jnp.array_str(updates.ravel(), precision=3))
+        [-0.1 -3. ]
     """
     return optimizer(
         lamb_rule(b1, b2, eps, eps_root),

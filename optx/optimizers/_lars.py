@@ -11,8 +11,7 @@ from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.engine.rule import ByLeaf
 from optx.optimizers._lamb import trusted
-from optx.optimizers._sgd import momentum_options, trace_slot, with_momentum
-from optx.optimizers.aliases import either
+from optx.optimizers._sgd import either, momentum_options, trace_slot, with_momentum
 
 
 def lars_rule(
@@ -68,21 +67,40 @@ def lars(
     state_dtype: StateDtype = None,
     stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
-    """LARS, from You et al., "Large Batch Training of Convolutional Networks" (2017).
+    """LARS: momentum in which each tensor takes a step in proportion to its own norm.
+
+    Use it for convolutional networks at batches of many thousands. The whole ratio is 1 if either
+    norm is 0.
 
         w = g + weight_decay·p
         b ← momentum·b + lr·w·trust_coefficient·‖p‖/(‖w‖ + eps)
         p ← p - b
 
-    The whole ratio is 1 if either norm is 0, and for the leaves outside `trust_ratio_mask`. Each
-    layer of a `stacked` leaf has its own norms. `weight_decay_mask` is Optax's name for `mask`.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        weight_decay_mask: Optax's name for `mask`.
+        trust_coefficient: A step's norm as a share of the tensor's, at a rate of 1.
+        eps: Keeps the denominator above zero.
+        trust_ratio_mask: The leaves that get the ratio, usually all but biases and norms.
+        momentum: The decay of b, or None to keep no b.
+        nesterov: Whether to use Nesterov's momentum.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+        stacked: Patterns for the leaves that stack layers; each layer has its own norms.
+
+    References:
+        You et al., "Large Batch Training of Convolutional Networks" (2017).
+        <https://arxiv.org/abs/1708.03888>
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.array([6.0, 8.0]), optx.lars(10.0)
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.06  0.08]
+        >>> params = {"kernel": jnp.array(50.0), "bias": jnp.array(50.0)}
+        >>> grads = {"kernel": jnp.array(2.0), "bias": jnp.array(2.0)}
+        >>> tx = optx.lars(1.0, trust_ratio_mask="kernel")
+        >>> updates, _ = tx.update(grads, tx.init(params), params)
+        >>> print(f"{updates['kernel']:.2f} {updates['bias']:.2f}")
+        -0.05 -2.00
     """
     decayed, adapted = (None if x is True else x for x in (weight_decay_mask, trust_ratio_mask))
     return optimizer(

@@ -1,20 +1,19 @@
 """Lion: steps of one size, along the sign of a blend of the gradient and its average."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
 from optx.base.masks import Mask, Patterns
+from optx.base.types import DType
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
 from optx.optimizers._sgd import FLOAT_DTYPES
 
 
 def lion_rule(
-    b1: ScalarOrSchedule = 0.9, b2: ScalarOrSchedule = 0.99, mu_dtype: Any = None
+    b1: ScalarOrSchedule = 0.9, b2: ScalarOrSchedule = 0.99, mu_dtype: DType = None
 ) -> Rule:
     """d = sign(b1·m + (1 - b1)·g); then m ← b2·m + (1 - b2)·g."""
     return Rule(
@@ -37,7 +36,7 @@ def lion(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.99,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     weight_decay: ScalarOrSchedule | None = 1e-3,
     mask: Mask | None = None,
     *,
@@ -47,22 +46,37 @@ def lion(
     cautious_decay: bool = False,
     stacked: Patterns | None = None,
 ) -> Transformation[RuleState]:
-    """Lion, from Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).
+    """Lion: steps of one size, along the sign of a blend of the gradient and its average.
+
+    Use it in place of AdamW to halve the state. Start from a rate 3 to 10 times below AdamW's, and
+    a decay as many times above.
 
         p ← p - lr·(sign(b1·m + (1 - b1)·g) + weight_decay·p)
         m ← b2·m + (1 - b2)·g
 
-    It keeps one slot to Adam's two. Start from a rate 3 to 10 times below AdamW's, and a decay as
-    many times above.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The share of m in the blend.
+        b2: The decay of m.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        weight_decay: Decoupled decay: each step takes off lr·weight_decay·p.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+        cautious: Whether to step only where the direction agrees with g; see `optimizer`.
+        cautious_decay: Whether to decay only where the step also shrinks p; see `optimizer`.
+        stacked: With `cautious`, patterns for the leaves that stack layers.
 
-    `optx.optimizer` describes `cautious` and `cautious_decay`. Only `cautious` needs `stacked`.
+    References:
+        Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).
+        <https://arxiv.org/abs/2302.06675>
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.lion(0.1, weight_decay=0.5)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.15  0.05]
+        >>> params, tx = jnp.zeros(2), optx.lion(0.1)
+        >>> updates, _ = tx.update(jnp.array([1e-9, -400.0]), tx.init(params), params)
+        >>> print(updates)
+        [-0.1  0.1]
     """
     rule = lion_rule(b1, b2, mu_dtype)
     return optimizer(

@@ -1,7 +1,5 @@
 """Adam with Nesterov's momentum: constant as in Optax, or warmed up as in Dozat's paper."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +8,7 @@ from optx.arrays.numerics import over_eps, safe_sqrt
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask
+from optx.base.types import DType
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step
 from optx.optimizers._adam import adam, adamw
@@ -25,7 +24,7 @@ def nadam(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     *,
     nesterov: bool = True,
     weight_decay: ScalarOrSchedule | None = None,
@@ -33,14 +32,34 @@ def nadam(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """NAdam: `adam` with `nesterov=True`.
+    """NAdam: Adam whose momentum looks one step ahead.
+
+    Use it where Adam's momentum overshoots. m and v̂ are as in `adam`. Like Optax's, it keeps b1
+    constant; `compat.torch.NAdam` has the paper's warm-up of b1.
 
         m̂ = b1·m / (1 - b1^(t+1)) + (1 - b1)·g / (1 - b1^t)
+        p ← p - lr·m̂ / (√(v̂ + eps_root) + eps)
 
-    From Dozat, "Incorporating Nesterov Momentum into Adam" (2016). `compat.torch.NAdam` also has
-    that paper's warm-up of b1.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m, the average of g.
+        b2: The decay of v, the average of |g|².
+        eps: Keeps the denominator above zero.
+        eps_root: Like `eps`, but inside the root.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        nesterov: False makes it `adam`.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Dozat, "Incorporating Nesterov Momentum into Adam" (2016).
+        <https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ>
 
     Examples:
+        Adam's first step would be 0.1.
+
         >>> import jax.numpy as jnp, optx
         >>> params, tx = jnp.ones(2), optx.nadam(0.1)
         >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
@@ -69,7 +88,7 @@ def nadamw(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     weight_decay: ScalarOrSchedule | None = 1e-4,
     mask: Mask | None = None,
     *,
@@ -79,12 +98,26 @@ def nadamw(
 ) -> Transformation[RuleState]:
     """`nadam` with the decoupled weight decay of `adamw`.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.nadamw(0.1, weight_decay=0.5)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.197  0.097]
+    Use it in place of AdamW, with the same settings. m̂ and v̂ are as in `nadam`.
+
+        p ← p - lr·(m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p)
+
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m, the average of g.
+        b2: The decay of v, the average of |g|².
+        eps: Keeps the denominator above zero.
+        eps_root: Like `eps`, but inside the root.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        weight_decay: Decoupled decay: each step takes off lr·weight_decay·p.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        nesterov: False makes it `adamw`.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Dozat, "Incorporating Nesterov Momentum into Adam" (2016).
+        <https://openreview.net/pdf?id=OM0jvwB8jIp57ZJjtNEZ>
     """
     return adamw(
         learning_rate,

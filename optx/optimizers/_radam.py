@@ -100,15 +100,34 @@ def radam(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """RAdam, with m̂ and v̂ as in `adam`.
+    """RAdam: Adam that trusts its second moment only as far as its average is long.
+
+    Use it when you would rather not tune a warm-up. m̂ and v̂ are as in `adam`.
 
         rho = rho∞ - 2t·b2^t / (1 - b2^t), where rho∞ = 2/(1 - b2) - 1
         r² = (rho - 4)(rho - 2)·rho∞ / ((rho∞ - 4)(rho∞ - 2)·rho)
         p ← p - lr·r·m̂ / (√(v̂ + eps_root) + eps), or p - lr·m̂ while rho < threshold
 
-    From Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond" (2020).
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m, the average of g.
+        b2: The decay of v, the average of |g|².
+        eps: Keeps the denominator above zero.
+        eps_root: Like `eps`, but inside the root.
+        threshold: The length rho from which v̂ is used; at least 4.
+        nesterov: Whether m̂ is that of `nadam`.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond" (2020).
+        <https://arxiv.org/abs/1908.03265>
 
     Examples:
+        The first steps are those of momentum, so they keep the gradient's scale.
+
         >>> import jax.numpy as jnp, optx
         >>> params, tx = jnp.ones(2), optx.radam(0.1)
         >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)

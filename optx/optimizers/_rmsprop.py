@@ -92,21 +92,43 @@ def rmsprop(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """RMSProp, from Tieleman and Hinton's lecture 6.5 (2012).
+    """RMSProp: divide the gradient by the root of a moving average of its squares.
+
+    Use it for an adaptive step with half of Adam's state, or for recipes that were tuned with it,
+    as many in reinforcement learning were.
 
         v ← decay·v + (1 - decay)·|g|², from `initial_scale`
         x = lr·g / √(v + eps), or lr·g / (√v + eps) without `eps_in_sqrt`
         p ← p - x, with x passed through `sgd`'s momentum buffer if there is `momentum`
 
-    `centered` subtracts from v the square of the same average of g (Graves, 2013).
-    `bias_correction` divides both averages by 1 - decay^t.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        decay: The decay of v.
+        eps: Keeps the denominator above zero.
+        initial_scale: The first v.
+        eps_in_sqrt: Whether `eps` is inside the root, as in TensorFlow, or outside, as in PyTorch.
+        centered: Whether to subtract from v the square of the same average of g.
+        momentum: The decay of the momentum buffer, or None to keep none.
+        nesterov: Whether to use Nesterov's momentum.
+        bias_correction: Whether to divide the averages by 1 - decay^t.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5 (2012).
+        <https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf>
 
     Examples:
+        v starts at zero, so the first step is larger than the rate unless it is corrected.
+
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.rmsprop(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.316  0.316]
+        >>> params = jnp.ones(())
+        >>> for tx in (optx.rmsprop(0.1), optx.rmsprop(0.1, bias_correction=True)):
+        ...     print(f"{tx.update(jnp.array(2.0), tx.init(params), params)[0]:.3f}")
+        -0.316
+        -0.100
     """
     rule = rmsprop_rule(
         decay, eps, initial_scale, eps_in_sqrt, centered, momentum, nesterov, bias_correction
@@ -135,14 +157,11 @@ def scale_by_rmsprop(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = g / √(v + eps); see `rmsprop`. Here the rate stays outside any momentum.
+    """The direction of `rmsprop`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_rmsprop()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 3.162 -3.162]
+        d = g / √(v + eps)
+
+    The arguments are those of `rmsprop`. Here the rate stays outside any momentum.
     """
     rule = rmsprop_rule(
         decay, eps, initial_scale, eps_in_sqrt, centered, momentum, nesterov, bias_correction

@@ -1,7 +1,5 @@
 """Schedule-Free AdamW: an average of the iterates takes the place of a decaying rate."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -73,7 +71,7 @@ def _schedule_free(
     return followed + b1 / (1 - b1) * closed
 
 
-def _average(param: Array, eval_offset: Array, **others: Any) -> Array:
+def _average(param: Array, eval_offset: Array, **others: Array) -> Array:
     return param + eval_offset
 
 
@@ -92,15 +90,32 @@ def schedule_free_adamw(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Schedule-Free AdamW, for a run whose length isn't known. Evaluate with `eval_params`.
+    """Schedule-Free AdamW: an average of the iterates takes the place of a decaying rate.
+
+    Use it for a run whose length isn't known. The parameters hold y; evaluate and export x, which
+    `eval_params` gives. Batch-norm statistics belong to y, so recompute them for x. The defaults
+    and numbers are those of the authors' package.
 
         z ← z - lr·(g / (√v̂ + eps) + weight_decay·y), with v̂ as in `adam`
         x ← (1 - c)·x + c·z, where c = w / Σw and w = t^r·(the largest lr so far)^weight_lr_power
         y = b1·x + (1 - b1)·z
 
-    From Defazio et al., "The Road Less Scheduled" (2024), with the defaults and numbers of their
-    package. The parameters hold y, and `eval_params` gives x. lr is `learning_rate` times
-    min(1, t / warmup_steps). Batch-norm statistics belong to y, so recompute them for x.
+    Args:
+        learning_rate: The rate after the warm-up. It needs no decay.
+        warmup_steps: lr is `learning_rate` times min(1, t / warmup_steps).
+        b1: How near y is to the average x. It acts as momentum.
+        b2: The decay of v, the average of |g|².
+        eps: Keeps the denominator above zero.
+        weight_decay: Decoupled decay, measured at y.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        r: A larger one gives late steps more weight in x.
+        weight_lr_power: A larger one gives the warm-up less weight in x.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Defazio et al., "The Road Less Scheduled" (2024).
+        <https://arxiv.org/abs/2405.15682>
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx

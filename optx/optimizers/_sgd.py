@@ -1,6 +1,6 @@
-"""Gradient descent with momentum."""
+"""Gradient descent with momentum, and the arguments that other families take from it."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,11 +8,22 @@ from jax import Array
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
 from optx.base.masks import Mask
+from optx.base.types import DType
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.engine.slots import RATE_INSIDE
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+
+T = TypeVar("T")
+
+
+def either(**names: T | None) -> T | None:
+    """The one that isn't None of optx's name for an argument and Optax's, or None."""
+    given = [value for value in names.values() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(names)} are the same argument; pass only one.")
+    return given[0] if given else None
 
 
 def momentum_rule(
@@ -21,7 +32,7 @@ def momentum_rule(
     *,
     dampening: ScalarOrSchedule = 0.0,
     rate_inside: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DType = None,
 ) -> Rule:
     """b ← momentum·b + (1 - dampening)·g; d = b, or g + momentum·b with `nesterov`.
 
@@ -39,12 +50,14 @@ def momentum_rule(
     )
 
 
-def trace_slot(rate_inside: bool, dtype: Any = None) -> Slot:
+def trace_slot(rate_inside: bool, dtype: DType = None) -> Slot:
     """A momentum buffer, which means another thing with the rate inside it."""
     return Slot(dtype=dtype, meaning=RATE_INSIDE if rate_inside else None)
 
 
-def momentum_options(momentum: Any, nesterov: bool, rate_inside: bool) -> dict[str, Any]:
+def momentum_options(
+    momentum: ScalarOrSchedule | None, nesterov: bool, rate_inside: bool
+) -> dict[str, Any]:
     """The checked hyperparameters of a momentum buffer. At no momentum Nesterov's form is plain."""
     return {
         "momentum": None if momentum is None else checks.scheduled("momentum", momentum, "[0, 1]"),
@@ -75,7 +88,7 @@ def sgd(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DType = None,
     *,
     weight_decay: ScalarOrSchedule | None = None,
     mask: Mask | None = None,
@@ -84,18 +97,37 @@ def sgd(
 ) -> Transformation[RuleState]:
     """Gradient descent, with optional heavy-ball or Nesterov momentum.
 
+    It has the least state of all: one buffer, or none. Use it for convolutional networks and as a
+    baseline.
+
         b ← momentum·b + g
         p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`
 
-    From Sutskever et al., "On the importance of initialization and momentum in deep learning"
-    (2013). `accumulator_dtype` stores b in that dtype, rounded to nearest.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        momentum: The decay of b, or None to keep no b.
+        nesterov: Whether to use Nesterov's momentum.
+        accumulator_dtype: A dtype to store b in, rounded to nearest.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Sutskever et al., "On the importance of initialization and momentum in deep learning"
+        (2013).
+        <https://proceedings.mlr.press/v28/sutskever13.pdf>
 
     Examples:
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.sgd(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.2  0.4]
+        >>> params, tx = jnp.zeros(1), optx.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(params)
+        >>> for _ in range(3):
+        ...     updates, state = tx.update(jnp.ones(1), state, params)
+        ...     print(updates)
+        [-1.]
+        [-1.5]
+        [-1.75]
     """
     rule = momentum_rule(momentum, nesterov, accumulator_dtype=accumulator_dtype)
     return optimizer(
@@ -112,19 +144,16 @@ def sgd(
 def scale_by_momentum(
     momentum: ScalarOrSchedule | None = 0.9,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DType = None,
     *,
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = b, where b ← momentum·b + g; see `sgd`.
+    """The direction of `sgd`, as a piece for a chain that applies the rate later.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_momentum()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 2. -4.]
+        d = b, where b ← momentum·b + g
+
+    The arguments are those of `sgd`.
     """
     rule = momentum_rule(momentum, nesterov, accumulator_dtype=accumulator_dtype)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)

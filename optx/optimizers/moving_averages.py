@@ -8,7 +8,7 @@ from jax import Array
 
 from optx.arrays.numerics import abs_sq
 from optx.base import checks
-from optx.base.checks import Scalar
+from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.engine import Slot, Slots, Step
 
 SQUARES = Slot(nonnegative=True)
@@ -22,7 +22,9 @@ def squares_and_max(raw: bool) -> dict[str, Slot]:
     }
 
 
-def moment_options(b1: Any, b2: Any, eps: Any) -> dict[str, Any]:
+def moment_options(
+    b1: ScalarOrSchedule, b2: ScalarOrSchedule, eps: ScalarOrSchedule
+) -> dict[str, Any]:
     return {
         "b1": checks.scheduled("b1", b1, "[0, 1)"),
         "b2": checks.scheduled("b2", b2, "[0, 1)"),

@@ -55,7 +55,7 @@ REFUSED = [
     ("paddle", "ClipGradByValue(1.0, 2.0)", "^min is 2.0"),
     ("paddle", "ClipGradByGlobalNorm(None)", "clip_norm is None"),
     ("megengine", "Adagrad(lr=-1)", "lr is -1"),
-    ("adabound", "AdaBound(lr=lambda step: step / 10)", "first value of lr.* is 0"),
+    ("adabound", "AdaBound(lr=lambda step: step / 10)", "first value of lr is 0.*LambdaLR"),
 ]
 
 

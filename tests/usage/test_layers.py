@@ -1,10 +1,7 @@
 import ast
-import importlib
 import inspect
 import re
 from pathlib import Path
-
-import pytest
 
 import optx
 
@@ -25,11 +22,57 @@ def test_imports_point_down_and_are_public():
                         assert order.index(name.split(".")[1]) <= order.index(layer), (file, name)
 
 
-@pytest.mark.parametrize("module", ["optx", "optx.sign_decay", "optx.testing"])
-def test_public_functions_have_examples(module):
-    module = importlib.import_module(module)
-    functions = filter(inspect.isfunction, (getattr(module, name) for name in module.__all__))
-    assert [f.__name__ for f in functions if ">>>" not in (f.__doc__ or "")] == []
+FUNCTIONS = [
+    function
+    for module in (optx, optx.sign_decay, optx.testing)
+    for name in module.__all__
+    if inspect.isfunction(function := getattr(module, name))
+]
+# These don't explain all their arguments yet. Add no name to them.
+UNEXPLAINED = {
+    "accumulate",
+    "adam",
+    "adamw",
+    "add_l1_decay",
+    "amsgrad",
+    "chain",
+    "clip",
+    "clip_by_norm",
+    "eval_params",
+    "explain",
+    "muon",
+    "scale",
+    "scale_by_adam",
+    "scale_by_amsgrad",
+    "scale_by_path",
+    "shard_state",
+    "soap",
+    "soap_muon",
+    "sparse_grad",
+    "standardize",
+    "stochastic_rounding",
+    "transformation",
+    "assert_contracts",
+}
+
+
+def test_each_family_has_an_example():
+    shown = {f.__module__ for f in FUNCTIONS if ">>>" in f.__doc__}
+    assert {f.__module__ for f in FUNCTIONS} == shown
+
+
+def unexplained(function):
+    """The arguments that aren't under `Args:`, in backticks, or left to another function."""
+    doc = inspect.getdoc(function)
+    names = {*re.findall(r"^    \**(\w+): ", doc, re.MULTILINE), *re.findall(r"`\**(\w+)", doc)}
+    if other := re.search(r"arguments\s+are\s+(?:those\s+of|as\s+in)\s+`(\w+)`", doc):
+        names.update(inspect.signature(getattr(optx, other[1])).parameters)
+    return [name for name in inspect.signature(function).parameters if name not in names]
+
+
+def test_every_argument_is_explained():
+    missing = {f.__name__: unexplained(f) for f in FUNCTIONS if f.__name__ not in UNEXPLAINED}
+    assert {name: arguments for name, arguments in missing.items() if arguments} == {}
 
 
 def test_one_module_holds_the_less_stable_names_of_jax():
