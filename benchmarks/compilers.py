@@ -1,7 +1,7 @@
 """Compile for TPUs and a GPU on a machine that has none, and read the compilers' estimates.
 
-The TPUs need `jax[tpu]` and the GPU `jax[cuda13]`, each in its own environment. Import this module
-before JAX makes an array: it keeps JAX on the CPU, and libtpu away from any metadata server.
+The H100 needs `jax[cuda13]` and the TPUs `jax[tpu]`, each in its own environment. Import this
+module before JAX makes an array: it keeps JAX on the CPU, and libtpu away from any metadata server.
 """
 
 import concurrent.futures
@@ -34,11 +34,20 @@ os.environ.update(
 )
 jax.config.update("jax_platforms", "cpu")
 
-PLATFORMS = ("v5e", "v5p", "v6e", "h100")
+PLATFORMS = ("h100", "v5e", "v5p", "v6e")
 _SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
 _SCOPE = "update_and_apply"
-_SMALL_KERNELS = {"xla_tpu_scoped_vmem_limit_kib": 2048}
+_QUICK = {
+    "tpu": {"xla_tpu_scoped_vmem_limit_kib": 2048},
+    "gpu": {
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_disable_gpuasm_optimizations": True,
+        "xla_gpu_enable_triton_gemm": False,
+    },
+}
 _H100 = """
 gpu_device_info {
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
@@ -64,9 +73,8 @@ def installed(platform):
 def devices(platform, count=1):
     """Devices that compile, and run nothing."""
     if platform == "h100":
-        topology = topologies.get_topology_desc(
-            "h100", "cuda", target_config=_H100, topology=f"1x1x{count}"
-        )
+        grid = f"1x{math.ceil(count / 8)}x{min(count, 8)}"  # Hosts of eight.
+        topology = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=grid)
     else:
         chips = min(chips for chips in _SLICES if chips >= count)
         grid = (_CUBES if platform == "v5p" else _SLICES)[chips]
@@ -96,17 +104,22 @@ def placed(tree, mesh, spec=()):
     return jax.tree.map(place, tree)
 
 
+def options(mesh, quick=True):
+    """What to pass to `lowered.compile` for this mesh.
+
+    `quick` spends no time on the code of each kernel. Matrix products then compile several times
+    sooner. Memory and collectives still hold, and a TPU's cycles don't.
+    """
+    return _QUICK[mesh.devices.flat[0].platform] if quick else None
+
+
 def abstract_state(tx, params, mesh, quick=False):
     """The shapes of `tx.init(params)`, placed where a jitted `init` puts them."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         shapes = jax.eval_shape(tx.init, params)
         if mesh.size == 1 or not jax.tree.leaves(shapes):
             return placed(shapes, mesh)
-        init = (
-            jax.jit(tx.init, keep_unused=True)
-            .lower(params)
-            .compile(_SMALL_KERNELS if quick else None)
-        )
+        init = jax.jit(tx.init, keep_unused=True).lower(params).compile(options(mesh, quick))
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         shapes,
@@ -115,7 +128,7 @@ def abstract_state(tx, params, mesh, quick=False):
 
 
 def compile_step(
-    tx, params, where="v5e", data=None, gradient=None, by_rows=False, quick=False, **extra
+    tx, params, where="h100", data=None, gradient=None, by_rows=False, quick=False, **extra
 ):
     """Compile a step that donates the parameters and the state: update, then apply.
 
@@ -126,8 +139,7 @@ def compile_step(
         data: The gradients, by default shaped like the parameters; or `gradient`'s batch.
         gradient: A function of `(params, data)` that makes the gradients inside the step.
         by_rows: Ask for the parameters and their slots row by row, whatever the device prefers.
-        quick: Keep a TPU's kernels small. Matrix products then compile several times sooner; memory
-            and collectives still hold, and cycles don't.
+        quick: Compile sooner, as in `options`.
         **extra: More arguments of `tx.update`, as arrays or shapes.
     """
     on = mesh(where) if isinstance(where, str) else where
@@ -156,7 +168,7 @@ def compile_step(
             keep_unused=True,
         )
         lowered = jitted.lower(carry, data, extra)
-    return lowered.compile(_SMALL_KERNELS if quick else None)
+    return lowered.compile(options(on, quick))
 
 
 @dataclasses.dataclass
@@ -226,17 +238,22 @@ class CompilerAbort(RuntimeError):
     """A failed check inside a compiler ended its process."""
 
 
+def _start():
+    # What is compiled for a device that isn't there can't be loaded again.
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
 class Child:
     """Calls module-level functions in another process, which is replaced when a compiler aborts."""
 
     def __init__(self):
         self._pool = None
 
-    def __call__(self, function, *args):
+    def __call__(self, function, *args, **kwargs):
         context = multiprocessing.get_context("spawn")
-        self._pool = self._pool or concurrent.futures.ProcessPoolExecutor(1, context)
+        self._pool = self._pool or concurrent.futures.ProcessPoolExecutor(1, context, _start)
         try:
-            return self._pool.submit(function, *args).result()
+            return self._pool.submit(function, *args, **kwargs).result()
         except concurrent.futures.BrokenExecutor:
             self.close()
             raise CompilerAbort(f"The compiler aborted in {function.__name__}{args}.") from None

@@ -1,16 +1,24 @@
+"""Fixtures that call a module-level function in a process that a compiler may abort."""
+
 import contextlib
-import importlib.util
 
 import pytest
 
 
+def child_with(platform, needs):
+    from benchmarks import compilers
+
+    if not compilers.installed(platform):
+        pytest.skip(needs)
+    with contextlib.closing(compilers.Child()) as child:
+        yield child
+
+
 @pytest.fixture(scope="session")
 def in_child():
-    """Calls a function of `tests.accelerators.programs` in a process that a compiler may abort."""
-    if not importlib.util.find_spec("libtpu"):
-        pytest.skip("needs the TPU compiler: pip install 'jax[tpu]'")
-    from benchmarks import compilers
-    from tests.accelerators import programs
+    yield from child_with("h100", "needs the H100 compiler: pip install 'jax[cuda13]'")
 
-    with contextlib.closing(compilers.Child()) as child:
-        yield lambda name, *args: child(getattr(programs, name), *args)
+
+@pytest.fixture(scope="session")
+def in_tpu_child():
+    yield from child_with("v5e", "needs the TPU compiler: pip install 'jax[tpu]'")
