@@ -20,6 +20,7 @@ def migrate(
     tx: optax.GradientTransformation,
     params: Any,
     *,
+    previous: optax.GradientTransformation | None = None,
     renamed: Mapping[str, str] | None = None,
     strict: bool = False,
     afresh: masks.Patterns = (),
@@ -37,6 +38,7 @@ def migrate(
         state: optx's or Optax's, live or as Orbax or Flax restores it with no template.
         tx: The new transformation, optx's or Optax's.
         params: The parameters from now on.
+        previous: The transformation that made `state`, in optx's names.
         renamed: Old paths to new ones, each of a leaf or of a whole subtree.
         strict: Whether to raise an error in place of the warning.
         afresh: Names of slots, or patterns of leaves, whose old values are to be left behind.

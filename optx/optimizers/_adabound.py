@@ -16,6 +16,7 @@ from optx.base.types import Params
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.optimizers.moving_averages import (
+    MEAN,
     SQUARES,
     average,
     mass,
@@ -44,9 +45,9 @@ def adabound_rule(
     base = checks.number(
         "base_learning_rate", base_learning_rate, "[0, inf)" if keep_base else "(0, inf)"
     )
-    slots = {"mu": Slot(), "nu": SQUARES, **(squares_and_max(raw=True) if amsbound else {})}
+    slots = {"mu": MEAN, "nu": SQUARES, **(squares_and_max(raw=True) if amsbound else {})}
     if keep_base:
-        slots["base_rate"] = Slot(base, nonnegative=True, shape=_scalar)
+        slots["base_rate"] = Slot(base, nonnegative=True, shape=_scalar, joins=True)
     return Rule(
         _adabound,
         slots,

@@ -15,7 +15,7 @@ def adadelta_rule(rho: ScalarOrSchedule = 0.9, eps: ScalarOrSchedule = 1e-6) -> 
     """v ← rho·v + (1 - rho)·g²; d = g·√((u + eps) / (v + eps)); u ← rho·u + (1 - rho)·d²."""
     return Rule(
         _adadelta,
-        {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)},
+        dict.fromkeys(("e_g", "e_x"), Slot(nonnegative=True, joins=True)),
         scope="element",
         rho=checks.scheduled("rho", rho, "[0, 1]"),
         eps=checks.scheduled("eps", eps),

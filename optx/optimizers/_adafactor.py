@@ -50,6 +50,32 @@ class _Shape:
         return axes and shape[: axes[self.over]] + shape[axes[self.over] + 1 :]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Meaning:
+    """Which axis a factor is the mean over. The two trade places when a leaf's sizes do."""
+
+    factoring: _Factoring
+    over: int
+
+    def __call__(self, *shape: int) -> str | None:
+        axes = self.factoring.axes(shape)
+        return axes and mean_over(axes[self.over] - len(shape))
+
+
+def mean_over(axis: int) -> str:
+    """The meaning of a factor, for an `axis` that is counted from the end."""
+    return f"a mean over axis {axis}"
+
+
+def _factor(factoring: _Factoring, over: int) -> Slot:
+    return Slot(
+        nonnegative=True,
+        shape=_Shape(factoring, over),
+        meaning=f"{factoring.choice} axes",
+        meaning_at=_Meaning(factoring, over),
+    )
+
+
 def adafactor_rule(
     decay_rate: Scalar = 0.8,
     eps: Scalar = 1e-30,
@@ -83,11 +109,12 @@ def adafactor_rule(
         factoring = _Factoring(checks.choice("axes", axes, get_args(Axes)), least)
         slots = {
             "v": Slot(nonnegative=True, shape=_Shape(factoring, None)),
-            "v_row": Slot(nonnegative=True, shape=_Shape(factoring, 1), meaning=f"{axes} axes"),
-            "v_col": Slot(nonnegative=True, shape=_Shape(factoring, 0), meaning=f"{axes} axes"),
+            "v_row": _factor(factoring, 1),
+            "v_col": _factor(factoring, 0),
         }
     if momentum is not None:
-        slots["ema"] = Slot(dtype=checked_dtype("dtype_momentum", dtype_momentum, FLOAT_DTYPES))
+        dtype = checked_dtype("dtype_momentum", dtype_momentum, FLOAT_DTYPES)
+        slots["ema"] = Slot(dtype=dtype, joins=True)
         momentum = checks.scheduled("momentum", momentum, "[0, 1]")
     return Rule(
         _adafactor,

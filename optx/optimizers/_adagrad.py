@@ -27,7 +27,7 @@ def adagrad_rule(
     initial = checks.number("initial_accumulator_value", initial_accumulator_value)
     return Rule(
         _adagrad,
-        {"sum_of_squares": Slot(initial, nonnegative=True)},
+        {"sum_of_squares": Slot(initial, nonnegative=True, joins=True)},
         scope="element",
         eps=checks.scheduled("eps", eps),
         eps_in_sqrt=checks.flag("eps_in_sqrt", eps_in_sqrt),
@@ -112,7 +112,7 @@ def rowwise_adagrad_rule(
 ) -> Rule:
     """s ← s + the mean of g² over the row; d = g / (√s + eps)."""
     initial = checks.number("initial_accumulator_value", initial_accumulator_value)
-    slot = Slot(initial, nonnegative=True, shape=_one_a_row)
+    slot = Slot(initial, nonnegative=True, shape=_one_a_row, joins=True)
     return Rule(
         _rowwise_adagrad, {"row_squares": slot}, scope="row", eps=checks.scheduled("eps", eps)
     )

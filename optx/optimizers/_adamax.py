@@ -9,7 +9,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
-from optx.optimizers.moving_averages import gain, moment_options
+from optx.optimizers.moving_averages import MEAN, gain, moment_options
 
 
 def adamax_rule(
@@ -22,7 +22,7 @@ def adamax_rule(
     """u ← max(b2·u, |g| + eps); d = (m/c1) / u, with c1 and its option as in `rules.adam`."""
     return Rule(
         _adamax,
-        {"mu": 0.0, "nu": Slot(nonnegative=True, meaning="infinity norm")},
+        {"mu": MEAN, "nu": Slot(nonnegative=True, meaning="infinity norm")},
         scope="element",
         **moment_options(b1, b2, eps),
         exact=checks.flag("exact_correction", exact_correction),

@@ -12,6 +12,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
+from optx.optimizers.moving_averages import MOMENTUM
 
 
 def _options(beta: ScalarOrSchedule, sign_decay: ScalarOrSchedule | None) -> dict[str, Any]:
@@ -34,7 +35,9 @@ def addsign_rule(
 ) -> Rule:
     """m ← beta·m + (1 - beta)·g; d = (alpha + f·sign(g)·sign(m))·g, with f the sign decay."""
     alpha = checks.scheduled("alpha", alpha)
-    return Rule(_addsign, {"mu": 0.0}, scope="element", alpha=alpha, **_options(beta, sign_decay))
+    return Rule(
+        _addsign, {"mu": MOMENTUM}, scope="element", alpha=alpha, **_options(beta, sign_decay)
+    )
 
 
 def _addsign(g: Array, slots: Slots, step: Step, alpha: Scalar, beta: Scalar, f: Scalar) -> Array:
@@ -121,7 +124,9 @@ def powersign_rule(
 ) -> Rule:
     """m ← beta·m + (1 - beta)·g; d = base^(f·sign(g)·sign(m))·g, with f the sign decay."""
     base = checks.scheduled("base", base, "(0, inf)")
-    return Rule(_powersign, {"mu": 0.0}, scope="element", base=base, **_options(beta, sign_decay))
+    return Rule(
+        _powersign, {"mu": MOMENTUM}, scope="element", base=base, **_options(beta, sign_decay)
+    )
 
 
 def _powersign(g: Array, slots: Slots, step: Step, base: Scalar, beta: Scalar, f: Scalar) -> Array:

@@ -13,7 +13,7 @@ from optx.base.masks import Mask, Patterns
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.optimizers._adam import adam_direction
-from optx.optimizers.moving_averages import SQUARES, moment_options
+from optx.optimizers.moving_averages import MEAN, SQUARES, moment_options
 
 
 def trusted(w: Array, param: Array, coefficient: Scalar = 1.0, eps: Scalar = 0.0) -> Array:
@@ -32,7 +32,7 @@ def lamb_rule(
     """d = w·‖p‖/‖w‖, where w is Adam's direction plus wd·p."""
     return Rule(
         _lamb,
-        {"mu": 0.0, "nu": SQUARES},
+        {"mu": MEAN, "nu": SQUARES},
         scope="tensor",
         applies_decay=True,
         **moment_options(b1, b2, eps),

@@ -18,7 +18,13 @@ def lion_rule(
     """d = sign(b1·m + (1 - b1)·g); then m ← b2·m + (1 - b2)·g."""
     return Rule(
         _lion,
-        {"mu": Slot(dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES))},
+        {
+            "mu": Slot(
+                dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES),
+                debiased_by=False,
+                joins=True,
+            )
+        },
         scope="element",
         b1=checks.scheduled("b1", b1, "[0, 1]"),
         b2=checks.scheduled("b2", b2, "[0, 1]"),

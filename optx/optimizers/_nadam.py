@@ -12,7 +12,7 @@ from optx.base.types import DType
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step
 from optx.optimizers._adam import adam, adamw
-from optx.optimizers.moving_averages import SQUARES, average, gain, log_of, moment_options
+from optx.optimizers.moving_averages import MEAN, SQUARES, average, gain, log_of, moment_options
 
 _PRODUCT = Slot(1.0, nonnegative=True)
 
@@ -147,7 +147,7 @@ def nadam_rule(
     """
     return Rule(
         _nadam,
-        {"mu": 0.0, "nu": SQUARES, **({"mu_product": _PRODUCT} if callable(b1) else {})},
+        {"mu": MEAN, "nu": SQUARES, **({"mu_product": _PRODUCT} if callable(b1) else {})},
         scope="element",
         **moment_options(b1, b2, eps),
         momentum_decay=checks.number("momentum_decay", momentum_decay),

@@ -12,7 +12,14 @@ from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.optimizers._adam import adam_direction
-from optx.optimizers.moving_averages import SQUARES, first_moment, gain, log_of, moment_options
+from optx.optimizers.moving_averages import (
+    MEAN,
+    SQUARES,
+    first_moment,
+    gain,
+    log_of,
+    moment_options,
+)
 
 
 def radam_rule(
@@ -33,7 +40,7 @@ def radam_rule(
     """
     return Rule(
         _radam,
-        {"mu": 0.0, "nu": SQUARES},
+        {"mu": MEAN, "nu": SQUARES},
         scope="element",
         **moment_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),

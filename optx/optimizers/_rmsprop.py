@@ -1,6 +1,7 @@
 """RMSProp: divide the gradient by the root of a moving average of its squares."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Literal
 
 from jax import Array
 
@@ -30,12 +31,19 @@ def rmsprop_rule(
 
     `centered` uses v - m² for v, where m is the same average of g.
     """
-    initial = Slot(checks.number("initial_scale", initial_scale), nonnegative=True)
-    slots = {"mu": Slot(), "variance": initial} if centered else {"nu": initial}
+    initial = checks.number("initial_scale", initial_scale)
+    debiased_by: str | Literal[False] = "decay" if bias_correction else False
+    squares = Slot(initial, nonnegative=True, debiased_by=debiased_by)
+    mean = Slot(debiased_by=debiased_by, joins=True)
+    slots = {"mu": mean, "variance": squares} if centered else {"nu": squares}
     rate_inside = rate_inside and momentum is not None
+    if momentum is not None:  # It adds up gradients that were divided by the root.
+        slots["trace"] = dataclasses.replace(
+            trace_slot(rate_inside), relative_to=("nu", "variance")
+        )
     return Rule(
         _rmsprop,
-        slots if momentum is None else {**slots, "trace": trace_slot(rate_inside)},
+        slots,
         scope="element",
         applies_rate=rate_inside,
         decay=checks.scheduled("decay", decay, "[0, 1)" if bias_correction else "[0, 1]"),

@@ -52,7 +52,7 @@ def momentum_rule(
 
 def trace_slot(rate_inside: bool, dtype: DType = None) -> Slot:
     """A momentum buffer, which means another thing with the rate inside it."""
-    return Slot(dtype=dtype, meaning=RATE_INSIDE if rate_inside else None)
+    return Slot(dtype=dtype, meaning=RATE_INSIDE if rate_inside else None, joins=True)
 
 
 def momentum_options(

@@ -1,5 +1,6 @@
 """What Adam's relatives share: m and v, the moving averages of g and g² by b1 and b2."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,32 @@ from jax import Array
 from optx.arrays.numerics import abs_sq
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule
+from optx.base.types import DType
 from optx.engine import Slot, Slots, Step
 
-SQUARES = Slot(nonnegative=True)
+MEAN = Slot(debiased_by="b1", joins=True)
+SQUARES = Slot(nonnegative=True, debiased_by="b2")
+MOMENTUM = Slot(debiased_by=False, joins=True)
+"""An average of gradients that is used with no correction."""
 
 
 def squares_and_max(raw: bool) -> dict[str, Slot]:
     """The slots of v and of its running maximum, taken before the correction if `raw`."""
+    peak = Slot(nonnegative=True, rounding="nearest", debiased_by=False, joins=True)
     return {
-        "nu": Slot(nonnegative=True, rounding="precise"),
-        "nu_max": Slot(nonnegative=True, rounding="nearest", meaning="raw" if raw else None),
+        "nu": dataclasses.replace(SQUARES, rounding="precise"),
+        "nu_max": dataclasses.replace(peak, meaning="raw", debiased_by="b2") if raw else peak,
     }
+
+
+def adam_slots(
+    mu_dtype: DType, amsgrad: str | None, corrects_mu: bool, corrects_nu: bool
+) -> dict[str, Slot]:
+    """The slots of `rules.adam`."""
+    squares = squares_and_max(raw=amsgrad == "raw") if amsgrad else {"nu": SQUARES}
+    if not corrects_nu:
+        squares = {name: dataclasses.replace(x, debiased_by=False) for name, x in squares.items()}
+    return {"mu": dataclasses.replace(MEAN if corrects_mu else MOMENTUM, dtype=mu_dtype), **squares}
 
 
 def moment_options(
