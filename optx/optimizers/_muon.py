@@ -28,7 +28,7 @@ def muon_rule(
     *,
     nesterov: bool = True,
     quintics: Sequence[Sequence[float]] = POLAR_EXPRESS,
-    eps: Scalar = 0.0,
+    eps: Scalar = 1e-7,
     scale: str = "rms",
     dtype: Any = None,
     otherwise: Rule | None = None,

@@ -18,6 +18,7 @@ from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, sid
 from optx.optimizers.moving_averages import SQUARES, average, mass, moment_options, momentum_of
 
 _LARGEST_GRADIENT = 1e14  # Sums of squares of larger ones could overflow float32.
+_FADING_NORM = 1e-10  # Where Muon's steps fade: its floor over the quintics' gain of 1,000.
 _EARLY_STEPS = 20  # The factors change fastest at the start, so soap_muon refreshes on each.
 
 
@@ -100,13 +101,16 @@ def _soap(
     if slots.right is not None:
         slots.right = b2 * slots.right + (1 - b2) * (g.conj().T @ g)
     factors = slots.left, slots.right
-    bases = step.when(step.count == 1, lambda _: jax.tree.map(eigenvectors, factors), bases)
+    bases = step.when(step.count == 1, lambda old: jax.tree.map(eigenvectors, factors, old), bases)
     if with_muon:
         frequency = jnp.where(step.count <= _EARLY_STEPS, 1, frequency)
     (slots.left_basis, slots.right_basis), slots.nu = step.every(
         frequency, lambda old: _refresh(factors, *old), (bases, nu), start=1
     )
-    return orthogonal_step(d) if with_muon else _step_size(step, b1, b2) * d
+    if not with_muon:
+        return _step_size(step, b1, b2) * d
+    # d doesn't shrink with the gradient, so it is m that shows when the gradient has died away.
+    return jnp.minimum(safe_sqrt(abs_sq(m).sum()) / _FADING_NORM, 1) * orthogonal_step(d, eps=0.0)
 
 
 def _refresh(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:

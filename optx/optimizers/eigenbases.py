@@ -61,17 +61,23 @@ def unrotate(x: Array, bases: Sides) -> Array:
     return x if right is None else x @ right.conj().T
 
 
-def eigenvectors(factor: Array) -> Array:
-    """The eigenvectors of `factor` as columns, the largest eigenvalue's first."""
-    return jnp.linalg.eigh(_constant_unit(factor))[1][:, ::-1]
+def eigenvectors(factor: Array, basis: Array) -> Array:
+    """The eigenvectors of `factor`, the largest eigenvalue's first, or `basis` if `eigh` fails."""
+    fresh = jnp.linalg.eigh(_constant_unit(factor))[1][:, ::-1]
+    return jnp.where(jnp.isfinite(fresh).all(), fresh, basis)
 
 
 def refined(factor: Array, basis: Array) -> tuple[Array, Array]:
-    """`basis` after one step of orthogonal iteration, and the new order of its columns."""
+    """`basis` after one step of orthogonal iteration, and the new order of its columns.
+
+    If the QR decomposition fails, both stay as they were.
+    """
     basis = jax.lax.stop_gradient(basis)
     image = _constant_unit(factor) @ basis
     order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
-    return jnp.linalg.qr(image[:, order])[0], order
+    fresh = jnp.linalg.qr(image[:, order])[0]
+    worked, in_place = jnp.isfinite(fresh).all(), jnp.arange(len(order), dtype=order.dtype)
+    return jnp.where(worked, fresh, basis), jnp.where(worked, order, in_place)
 
 
 def _constant_unit(factor: Array) -> Array:

@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from optx.arrays.numerics import abs_sq, is_half, safe_divide, safe_sqrt
+from optx.base.checks import Scalar
+from optx.base.types import DType
 
 Quintic: TypeAlias = tuple[float, float, float]
 """(a, b, c), which maps each singular value s to a·s + b·s³ + c·s⁵."""
@@ -30,7 +32,7 @@ _SAFE_GAIN = {"bfloat16": 0, "float16": 40, "float32": 1200, "float64": 1200}
 
 
 def orthogonalize(
-    x: Array, quintics: Sequence[Quintic] = POLAR_EXPRESS, eps: Any = 0.0, dtype: Any = None
+    x: Array, quintics: Sequence[Quintic] = POLAR_EXPRESS, eps: Scalar = 0.0, dtype: DType = None
 ) -> Array:
     """Divide `x` by max(‖x‖, eps), and apply each quintic in turn to its singular values.
 
@@ -39,21 +41,23 @@ def orthogonalize(
     iterate = functools.partial(_iterate, quintics)
     if dtype is not None or x.dtype != jnp.float32:
         return iterate(x.dtype if dtype is None or jnp.iscomplexobj(x) else dtype, _unit(x, eps))
+    on_gpu = functools.partial(iterate, jnp.float16)  # Its extra bits allow the Gram form.
     return jax.lax.platform_dependent(
         _unit(x, eps),
         tpu=functools.partial(iterate, jnp.bfloat16),
-        cuda=functools.partial(iterate, jnp.float16),  # Its extra bits allow the Gram form.
+        cuda=on_gpu,
+        rocm=on_gpu,
         default=functools.partial(iterate, jnp.float32),
     )
 
 
-def _unit(x: Array, eps: Any) -> Array:
+def _unit(x: Array, eps: Scalar) -> Array:
     size = jnp.minimum(jnp.abs(jax.lax.stop_gradient(x)).max(initial=0), 1e30)
     x = safe_divide(x, size)  # Now the squares neither overflow nor vanish.
     return safe_divide(x, jnp.maximum(safe_sqrt(abs_sq(x).sum()), safe_divide(eps, size)))
 
 
-def _iterate(quintics: Sequence[Quintic], dtype: Any, x: Array) -> Array:
+def _iterate(quintics: Sequence[Quintic], dtype: DType, x: Array) -> Array:
     tall = x.shape[0] > x.shape[1]
     wide = (x.T if tall else x).astype(dtype)
     for run in _runs(quintics, wide):
@@ -80,20 +84,21 @@ def _apply(run: Sequence[Quintic], x: Array) -> Array:
 
     After a step R is PRP, so several steps need only two products with the wide X.
     """
-    gram, total = _product(x, x.conj().T), None
-    for a, b, c in run:
-        rest = _product(gram, gram, c, plus=b)  # Rounding it with aI would lose its digits.
-        if len(run) == 1:
-            return _product(rest, x, plus=a)
-        if total is None:
-            total = rest + a * jnp.eye(len(gram), dtype=gram.dtype)
-        else:
-            total = _product(rest, total, plus=a)
+    (a, b, c), *later = run
+    gram = _product(x, x.conj().T)
+    rest = _product(gram, gram, c, plus=b)  # Rounding it with aI would lose its digits.
+    if not later:
+        return _product(rest, x, plus=a)
+    total = rest + a * jnp.eye(len(gram), dtype=gram.dtype)
+    for quintic in later:
         gram = _product(rest, _product(rest, gram, plus=a), plus=a)
+        a, b, c = quintic
+        rest = _product(gram, gram, c, plus=b)
+        total = _product(rest, total, plus=a)
     return _product(total, x)
 
 
-def _product(x: Any, y: Array, times: float = 1, plus: float = 0) -> Array:
+def _product(x: Array, y: Array, times: float = 1, plus: float = 0) -> Array:
     """times·xy + plus·y, rounded once."""
     if is_half(y):
         xy = jnp.matmul(x, y, precision="default", preferred_element_type=jnp.float32)

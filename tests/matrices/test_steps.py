@@ -114,19 +114,60 @@ def test_degenerate_gradients_stay_finite(name):
 
 def test_muon_ignores_the_size_of_the_gradient():
     g, tx = jnp.asarray(draws({"w": (4, 9)}, 0)[0]["w"]), optx.muon(1.0, weight_decay=None)
-    sizes = jnp.array([1.0, 1e-30, 1e37])
+    sizes = jnp.array([1.0, 1e-6, 1e37])
     updates = jax.jit(jax.vmap(lambda size: tx.update(size * g, tx.init(g))[0]))(sizes)
     np.testing.assert_allclose(updates[1:], [updates[0]] * 2, atol=1e-5)
 
 
-def lowered_for_tpu(tx, params):
+def large_steps(tx, g):
+    """For several sizes of `g`, how many steps are large when ten of it are followed by zeros."""
+
+    def sizes_of_steps(scale):
+        def step(state, t):
+            update, state = tx.update(jnp.where(t < 10, scale * g, 0), state, 0 * g)
+            return state, jnp.linalg.norm(update)
+
+        return jax.lax.scan(step, tx.init(g), jnp.arange(700))[1]
+
+    sizes = jax.jit(jax.vmap(sizes_of_steps))(jnp.array([1.0, 1e-4, 1e-9]))
+    return (sizes > 0.1 * sizes[0, 9]).sum(1)
+
+
+def test_steps_die_away_with_the_gradient_no_later_than_in_optax():
+    g = jnp.asarray(draws({"w": (6, 6)}, 0)[0]["w"])
+    theirs = large_steps(optax.contrib.muon(1.0), g)
+    for tx in optx.muon(1.0), optx.soap_muon(1.0):
+        ours = large_steps(tx, g)
+        assert (ours <= theirs).all() and (ours >= 9).all(), (ours, theirs)
+
+
+@pytest.mark.parametrize("routine", ["eigh", "qr"])
+def test_soap_keeps_its_bases_when_a_decomposition_fails(routine, monkeypatch):
+    real = getattr(jnp.linalg, routine)
+    monkeypatch.setattr(jnp.linalg, routine, lambda x: [y * jnp.nan for y in real(x)])
+    size = {"eigh": 11, "qr": 13}[routine]  # Sizes that no other test has traced.
+    params, grads = jax.tree.map(jnp.asarray, draws({"w": (size, size)}, 4))
+    tx = optx.soap(0.1, precondition_frequency=2)
+    params, state = catalog.train(tx, params, grads)
+    basis = state.slots["left_basis"]["w"].reshape(size, size)
+    assert np.isfinite(params["w"]).all()
+    np.testing.assert_allclose(basis.T @ basis, np.eye(size), atol=1e-5)
+
+
+def lowered(tx, params, platform="tpu"):
     traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
-    return traced.lower(lowering_platforms=("tpu",)).as_text()
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_muon_multiplies_in_float16_on_either_kind_of_gpu(platform):
+    products = re.findall(".*dot_general.*", lowered(optx.muon(0.1), jnp.ones((4, 8)), platform))
+    assert products and all("xf16>" in line for line in products)
 
 
 def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
     params, tx = jnp.ones((300, 8), jnp.bfloat16), optx.soap(0.1, state_dtype="bfloat16")
-    products = re.findall(".*dot_general.*", lowered_for_tpu(tx, params))
+    products = re.findall(".*dot_general.*", lowered(tx, params))
     assert products and all("HIGHEST" in line and "bf16" not in line for line in products)
     slots = jax.eval_shape(tx.init, params).slots
     assert slots["nu"].dtype == jnp.bfloat16
@@ -148,5 +189,5 @@ def test_soap_refreshes_under_a_real_condition():
 
 
 def test_the_products_follow_the_shapes_and_not_the_leaves():
-    one, many = (lowered_for_tpu(optx.muon(0.1), [jnp.ones((4, 8))] * n) for n in (1, 6))
+    one, many = (lowered(optx.muon(0.1), [jnp.ones((4, 8))] * n) for n in (1, 6))
     assert one.count("dot_general") == many.count("dot_general") == 15
