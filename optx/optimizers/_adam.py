@@ -10,16 +10,15 @@ from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
 from optx.base.masks import Mask, Patterns
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
 from optx.optimizers._sgd import FLOAT_DTYPES
 from optx.optimizers.moving_averages import (
-    SQUARES,
+    adam_slots,
     average,
     first_moment,
     gain,
     moment_options,
     running_max,
-    squares_and_max,
 )
 
 
@@ -48,10 +47,10 @@ def adam_rule(
         exact_correction: Compute c to full precision, as frameworks do that hold b in float64.
             Otherwise b is rounded to the slots' precision first, as in Optax.
     """
-    slots = {"mu": Slot(dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)), "nu": SQUARES}
+    mu_dtype = checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)
     return Rule(
         adam_direction,
-        slots | squares_and_max(raw=amsgrad == "raw") if amsgrad else slots,
+        adam_slots(mu_dtype, amsgrad, bias_correction_mu, bias_correction_nu),
         scope="element",
         **moment_options(b1, b2, eps),
         eps_root=checks.scheduled("eps_root", eps_root),

@@ -13,7 +13,7 @@ from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.model.matrices import Overrides
 from optx.optimizers._adam import adam_rule
-from optx.optimizers.moving_averages import momentum_of
+from optx.optimizers.moving_averages import MOMENTUM, momentum_of
 from optx.optimizers.newton_schulz import POLAR_EXPRESS, Quintic, orthogonalize
 
 _SCALES = {
@@ -46,7 +46,7 @@ def muon_rule(
     dtype = checked_dtype("dtype", dtype, ("bfloat16", "float16", "float32", "float64"))
     return Rule(
         _muon,
-        {"mu": 0.0},
+        {"mu": MOMENTUM},
         scope="matrix",
         first=_momentum,
         otherwise=otherwise,

@@ -1,5 +1,6 @@
 """SOAP, which is Adam in the eigenbases of Shampoo's factors, and SOAP followed by Muon."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,11 +12,18 @@ from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
 from optx.base.masks import Mask, Patterns
 from optx.base.values import Transformation, transformation
-from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
+from optx.engine import Rule, RuleState, Slots, Step, optimizer
 from optx.model.matrices import Overrides
 from optx.optimizers._muon import orthogonal_step
 from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
-from optx.optimizers.moving_averages import SQUARES, average, mass, moment_options, momentum_of
+from optx.optimizers.moving_averages import (
+    MEAN,
+    SQUARES,
+    average,
+    mass,
+    moment_options,
+    momentum_of,
+)
 
 _LARGEST_GRADIENT = 1e14  # Sums of squares of larger ones could overflow float32.
 _FADING_NORM = 1e-10  # Where Muon's steps fade: its floor over the quintics' gain of 1,000.
@@ -36,11 +44,11 @@ def soap_rule(
     longest = 10000 if max_precondition_size is None else max_precondition_size
     options = moment_options(b1, b2, eps)
     options["with_muon"] = checks.flag("orthogonal", orthogonal)
-    vectors = Rule(_adam, {"mu": 0.0, "nu": SQUARES}, scope="element", idle_steps=1, **options)
-    moments = {"mu": Slot(), "nu": Slot(nonnegative=True, meaning="rotated")}
+    vectors = Rule(_adam, {"mu": MEAN, "nu": SQUARES}, scope="element", idle_steps=1, **options)
+    nu = dataclasses.replace(SQUARES, meaning="rotated", relative_to=("left_basis", "right_basis"))
     return Rule(
         _soap,
-        moments | side_slots(checks.whole("max_precondition_size", longest, 0)),
+        {"mu": MEAN, "nu": nu} | side_slots(checks.whole("max_precondition_size", longest, 0)),
         scope="matrix",
         otherwise=vectors,
         idle_steps=1,

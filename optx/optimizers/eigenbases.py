@@ -40,10 +40,10 @@ class _Identity:
 def side_slots(longest: int) -> dict[str, Slot]:
     """The slots for both sides' factors and bases."""
     return {
-        "left": Slot(shape=_Side(0, longest)),
-        "right": Slot(shape=_Side(1, longest)),
-        "left_basis": Slot(_Identity(0), shape=_Side(0, longest)),
-        "right_basis": Slot(_Identity(1), shape=_Side(1, longest)),
+        "left": Slot(shape=_Side(0, longest), joins=True),
+        "right": Slot(shape=_Side(1, longest), joins=True),
+        "left_basis": Slot(_Identity(0), shape=_Side(0, longest), joins=True),
+        "right_basis": Slot(_Identity(1), shape=_Side(1, longest), joins=True),
     }
 
 
