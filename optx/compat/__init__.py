@@ -1,7 +1,12 @@
 """Other frameworks' optimizers and schedules, with their arguments, defaults and numbers.
 
-Each name is a preset over optx's rules and pieces. None imports its framework. Every optimizer
-with weight decay also takes the keyword `mask`, the leaves to decay, as `optx.adamw` does.
+Use them to port a recipe that was tuned elsewhere. Each is a *preset*: it maps one framework's call
+onto optx's rules and pieces, and imports nothing of that framework. A *scheduler* is a torch or
+transformers schedule, which also carries its base rate and perhaps a momentum.
+
+A framework's module explains the arguments that its presets share. Every optimizer with weight
+decay also takes the keyword `mask`, the leaves to decay. optx's own optimizer for each algorithm,
+such as `optx.adam`, says when to use it and links its paper.
 """
 
 from optx.compat import adabound, keras, megengine, paddle, tf1, torch, transformers

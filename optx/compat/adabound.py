@@ -1,11 +1,11 @@
-"""The optimizers of the `adabound` package for PyTorch (Luo et al., 2019)."""
+"""The optimizers of the `adabound` package for PyTorch. They take torch's schedulers."""
 
 from optx.base import checks
 from optx.base.checks import ScalarOrSchedule
 from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
-from optx.compat.arguments import Betas
-from optx.compat.torch.scheduler import Scheduler, cycled_betas
+from optx.compat.arguments import Betas, differs
+from optx.compat.torch.scheduler import Scheduler, cycled_betas, wrapped_in
 from optx.engine.transform import Decay
 from optx.optimizers._adabound import adabound_optimizer
 
@@ -24,19 +24,21 @@ def AdaBound(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - m·clip(lr·√c2/c1 / (√v + eps), F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t))).
+    """Adam whose rates are held between bounds that close on `final_lr`.
 
-    m and v are Adam's averages, of g + weight_decay·p, and c = 1 - beta^t. F = final_lr·lr/lr₀,
-    where lr₀ is the base rate of a `compat.torch` scheduler, or any other schedule's first value.
-    `amsbound` uses the running maximum of v.
+        F = final_lr·lr/lr₀
+        p ← p - m·clip(lr·√c2/c1 / (√v + eps), F·(1 - 1/(gamma·t + 1)), F·(1 + 1/(gamma·t)))
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import adabound
-        >>> tx, params = adabound.AdaBound(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+    m and v are Adam's averages, and c = 1 - beta^t.
+
+    Args:
+        lr: A number or a schedule. lr₀ is a torch scheduler's base rate, or else the first rate.
+        betas: The decays of m and v.
+        final_lr: The rate of the gradient descent that it ends as.
+        gamma: How fast the bounds close.
+        eps: Keeps the denominator above zero.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        amsbound: Whether to use the running maximum of v.
     """
     return _optimizer(lr, betas, final_lr, gamma, eps, weight_decay, mask, amsbound, "coupled")
 
@@ -53,7 +55,9 @@ def AdaBoundW(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """The step of `AdaBound` on g alone, less weight_decay·p. The rate doesn't scale the decay.
+    """`AdaBound` that takes weight_decay·p off at each step. The rate doesn't scale that decay.
+
+    The arguments are those of `AdaBound`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -77,6 +81,12 @@ def _optimizer(
     amsbound: bool,
     decay: Decay,
 ) -> Transformation:
+    for inner in wrapped_in(lr):
+        if differs(abs(inner(0) - inner.lr) > 1e-5 * inner.lr, False):
+            raise ValueError(
+                f"lr is a function around a scheduler, and hides the base rate of {inner.lr} that "
+                f"sets the bounds; pass torch.LambdaLR({inner.lr}, lambda k: lr(k) / {inner.lr})."
+            )
     return adabound_optimizer(
         checks.scheduled("lr", lr),
         lr.lr if isinstance(lr, Scheduler) else None,

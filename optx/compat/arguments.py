@@ -1,7 +1,8 @@
 """Check arguments under their framework's names, before a rule checks them under its own."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, TypeAlias, TypeVar
 
 import optax
 
@@ -12,37 +13,53 @@ from optx.base.values import Transformation
 from optx.pieces.chaining import chain
 
 Betas: TypeAlias = Sequence[ScalarOrSchedule]
+T = TypeVar("T")
+
+_LONGEST = 100_000
 
 
-def beta(name: str, value: Any) -> ScalarOrSchedule:
+def beta(name: str, value: ScalarOrSchedule) -> ScalarOrSchedule:
     """The decay of an average that is bias-corrected, and so can't be 1."""
     return checks.scheduled(name, value, "[0, 1)")
 
 
-def pair(name: str, value: Any, example: str) -> tuple[Any, Any]:
+def pair(name: str, value: Sequence[T], example: str) -> tuple[T, T]:
     """The two halves of an argument such as `betas`."""
     if isinstance(value, str) or not isinstance(value, Sequence) or len(value) != 2:
         raise TypeError(f"{name} is {value!r}; pass two numbers, such as {example}.")
     return value[0], value[1]
 
 
-def optional_momentum(momentum: Any) -> ScalarOrSchedule | None:
+def listed(name: str, values: Iterable[T], most: int = _LONGEST) -> list[T]:
+    """`values` as a list. One so long that compiling it would seem to hang is refused unread."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} is {values!r}; pass a list.")
+    entries = list(itertools.islice(values, most + 1))
+    if len(entries) > most:
+        raise ValueError(
+            f"{name} has more than {most:,} entries; pass fewer, or write the schedule as a "
+            "function of the step."
+        )
+    return entries
+
+
+def optional_momentum(momentum: ScalarOrSchedule) -> ScalarOrSchedule | None:
     """`momentum`, or None where 0 means that there is no buffer to keep."""
     momentum = checks.scheduled("momentum", momentum, "[0, 1]")
     return None if checks.is_zero(momentum) else momentum
 
 
-def amsgrad_form(amsgrad: Any) -> str | None:
+def amsgrad_form(amsgrad: bool) -> str | None:
     """Every framework here takes the maximum before bias correction; Optax takes it after."""
     return "raw" if checks.flag("amsgrad", amsgrad) else None
 
 
-def differs(value: Any, usual: float) -> bool:
+def differs(value: ScalarOrSchedule, usual: float) -> bool:
     """Whether `value` is known not to be `usual`. A tracer was checked when it was a number."""
     return not jax_names.is_traced(value) and bool(value != usual)
 
 
-def refuse(name: str, value: Any, reason: str, remedy: str) -> NoReturn:
+def refuse(name: str, value: object, reason: str, remedy: str) -> NoReturn:
     """Refuse an argument that would change the numbers in a way that the preset can't follow."""
     raise ValueError(f"{name} is {value!r}, {reason}; {remedy}.")
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,12 +10,12 @@ from jax import Array
 from optx.base.checks import Scalar, Schedule
 
 
-def of_step(curve: Callable[[Array], Any]) -> Schedule:
+def of_step(curve: Callable[[Array], Scalar]) -> Schedule:
     """A schedule that gives `curve` its step as a float, as strict dtype promotion needs."""
     return functools.partial(_at, curve)
 
 
-def _at(curve: Callable[[Array], Any], step: Any) -> Array:
+def _at(curve: Callable[[Array], Scalar], step: int | Array) -> Array:
     return jnp.asarray(curve(jnp.asarray(step, float)), float)
 
 

@@ -24,15 +24,14 @@ def SGD(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + g; p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`.
+    """Gradient descent, with optional momentum.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import megengine
-        >>> tx, params = megengine.SGD(lr=0.5, momentum=0.9), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.5, 2.0]
+        b ← momentum·b + g
+        p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`
+
+    Args:
+        momentum: The decay of b.
+        nesterov: Whether to use Nesterov's momentum.
     """
     return torch.SGD(lr, momentum, weight_decay=weight_decay, nesterov=nesterov, mask=mask)
 
@@ -46,15 +45,13 @@ def Adam(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·(m/c1) / (√(v/c2) + eps).
+    """PyTorch's Adam, with no default rate.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import megengine
-        >>> tx, params = megengine.Adam(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        p ← p - lr·(m/c1) / (√(v/c2) + eps)
+
+    Args:
+        betas: The decays of m and v.
+        eps: Keeps the denominator above zero.
     """
     return torch.Adam(lr, betas, eps, weight_decay, mask=mask)
 
@@ -68,15 +65,9 @@ def AdamW(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """The step of `Adam`, less lr·weight_decay·p.
+    """`Adam` with decoupled weight decay: each step also takes off lr·weight_decay·p.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import megengine
-        >>> tx, params = megengine.AdamW(lr=0.5, weight_decay=0.1), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.55, 0.6]
+    The arguments are those of `Adam`.
     """
     return torch.AdamW(lr, betas, eps, weight_decay, mask=mask)
 
@@ -90,15 +81,14 @@ def Adadelta(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·d, with d = g·√((u + eps) / (v + eps)) and u the average of past d².
+    """Adadelta as published.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import megengine
-        >>> tx, params = megengine.Adadelta(), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.003, 0.003]
+        d = g·√((u + eps) / (v + eps)), where u averages past d²
+        p ← p - lr·d
+
+    Args:
+        rho: The decay of the averages.
+        eps: Keeps the denominator above zero.
     """
     return torch.Adadelta(lr, rho, eps, weight_decay, mask=mask)
 
@@ -112,15 +102,23 @@ def Adagrad(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """s ← s + g²; p ← p - lr/(1 + (t - 1)·lr_decay)·g / √(s + eps).
+    """Adagrad with `eps` inside the root, where PyTorch has it outside.
+
+        s ← s + g²
+        p ← p - lr/(1 + (t - 1)·lr_decay)·g / √(s + eps)
+
+    Args:
+        lr_decay: How fast the rate falls with t.
+        eps: Keeps the denominator above zero.
 
     Examples:
+        That damps a small gradient, on which PyTorch would step by the whole rate.
+
         >>> import jax.numpy as jnp
         >>> from optx.compat import megengine
-        >>> tx, params = megengine.Adagrad(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        >>> tx, params = megengine.Adagrad(lr=1.0), jnp.zeros(())
+        >>> print(f"{tx.update(jnp.array(1e-6), tx.init(params), params)[0]:.1f}")
+        -0.1
     """
     return preset(
         rules.adagrad(0.0, eps, lr_decay=lr_decay), lr, weight_decay, mask, maximize=False

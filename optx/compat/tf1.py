@@ -6,7 +6,6 @@ Pass a schedule where the graph had a tensor that depends on `global_step`. `use
 """
 
 import math
-from typing import Any
 
 from optx import engine, rules, sign_decay
 from optx.base import checks
@@ -43,7 +42,14 @@ def AddSignOptimizer(
     use_locking: bool = False,
     name: str = "AddSignOptimizer",
 ) -> Transformation:
-    """p ← p - lr·(alpha + f·sign(g)·sign(m))·g, with f = sign_decay_fn(step), or 1.
+    """Gradient descent that steps further where g agrees in sign with m.
+
+        p ← p - lr·(alpha + f·sign(g)·sign(m))·g
+
+    Args:
+        alpha: The factor on g before the sign term is added.
+        beta: The decay of m.
+        sign_decay_fn: f, a function of the step such as `get_linear_decay_fn(n)`, or None for 1.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -66,15 +72,14 @@ def PowerSignOptimizer(
     use_locking: bool = False,
     name: str = "PowerSignOptimizer",
 ) -> Transformation:
-    """p ← p - lr·base^(f·sign(g)·sign(m))·g, with f = sign_decay_fn(step), or 1.
+    """`AddSignOptimizer` with a factor that never reaches zero.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.PowerSignOptimizer(0.5, base=2.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-3.0, 4.0]
+        p ← p - lr·base^(f·sign(g)·sign(m))·g
+
+    Args:
+        base: The factor on g where the signs agree, and its divisor where they don't.
+        beta: The decay of m.
+        sign_decay_fn: f, a function of the step such as `get_linear_decay_fn(n)`, or None for 1.
     """
     return _optimizer(rules.powersign(base, beta, _checked_decay(sign_decay_fn)), learning_rate)
 
@@ -88,15 +93,16 @@ def AdamOptimizer(
     use_locking: bool = False,
     name: str = "Adam",
 ) -> Transformation:
-    """p ← p - lr·(m/c1)·√c2 / (√v + epsilon). Rows that a sparse gradient omits keep moving.
+    """Adam, with `epsilon` added before the bias correction.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.AdamOptimizer(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        p ← p - lr·(m/c1)·√c2 / (√v + epsilon)
+
+    Rows that a sparse gradient omits keep moving.
+
+    Args:
+        beta1: The decay of m.
+        beta2: The decay of v.
+        epsilon: Keeps the denominator above zero.
     """
     return _optimizer(_adam(beta1, beta2, epsilon), learning_rate)
 
@@ -110,15 +116,9 @@ def LazyAdamOptimizer(
     use_locking: bool = False,
     name: str = "Adam",
 ) -> Transformation:
-    """The step of `AdamOptimizer`, but a sparse gradient changes only its rows.
+    """Adam on only the rows that a sparse gradient lists, for embedding tables.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.LazyAdamOptimizer(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+    The arguments are those of `AdamOptimizer`.
     """
     return _optimizer(_adam(beta1, beta2, epsilon), learning_rate, lazy=True)
 
@@ -130,15 +130,13 @@ def AdagradOptimizer(
     use_locking: bool = False,
     name: str = "Adagrad",
 ) -> Transformation:
-    """s ← s + g²; p ← p - lr·g/√s. There is no epsilon, so s must start above 0.
+    """Adagrad with no epsilon.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.AdagradOptimizer(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.497, 0.498]
+        s ← s + g²
+        p ← p - lr·g/√s
+
+    Args:
+        initial_accumulator_value: The first s, above 0.
     """
     initial = checks.number("initial_accumulator_value", initial_accumulator_value, "(0, inf)")
     return _optimizer(rules.adagrad(initial, 0.0), learning_rate, lazy=True)
@@ -152,17 +150,14 @@ def AdadeltaOptimizer(
     use_locking: bool = False,
     name: str = "Adadelta",
 ) -> Transformation:
-    """p ← p - lr·d, with d = g·√((u + epsilon) / (v + epsilon)) and u the average of past d².
+    """Adadelta as published. A sparse gradient changes only its rows.
 
-    A sparse gradient changes only its rows.
+        d = g·√((u + epsilon) / (v + epsilon)), where u averages past d²
+        p ← p - lr·d
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.AdadeltaOptimizer(1.0, epsilon=1e-4), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.045, 0.045]
+    Args:
+        rho: The decay of the averages.
+        epsilon: Keeps the denominator above zero.
     """
     rule = shared_rules.adadelta(rho, epsilon)
     return _optimizer(rule, learning_rate, lazy=True)
@@ -178,17 +173,16 @@ def RMSPropOptimizer(
     centered: bool = False,
     name: str = "RMSProp",
 ) -> Transformation:
-    """b ← momentum·b + lr·g / √(v + epsilon); p ← p - b, where v starts at 1.
+    """RMSProp whose v starts at 1. A sparse gradient changes only its rows.
 
-    `centered` uses v - m² for v. A sparse gradient changes only its rows.
+        b ← momentum·b + lr·g / √(v + epsilon)
+        p ← p - b
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.RMSPropOptimizer(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.118, 1.265]
+    Args:
+        decay: The decay of v and m.
+        momentum: The decay of b.
+        epsilon: Keeps the denominator above zero.
+        centered: Whether to use v - m² for v.
     """
     epsilon, inertia = checks.scheduled("epsilon", epsilon), optional_momentum(momentum)
     rule = rules.rmsprop(decay, epsilon, initial_scale=1.0, centered=centered, momentum=inertia)
@@ -203,23 +197,22 @@ def MomentumOptimizer(
     name: str = "Momentum",
     use_nesterov: bool = False,
 ) -> Transformation:
-    """b ← momentum·b + g; p ← p - lr·b, or p - lr·(g + momentum·b) with `use_nesterov`.
+    """Gradient descent with momentum. A sparse gradient changes only its rows.
 
-    A sparse gradient changes only its rows.
+        b ← momentum·b + g
+        p ← p - lr·b, or p - lr·(g + momentum·b) with `use_nesterov`
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import tf1
-        >>> tx, params = tf1.MomentumOptimizer(0.5, 0.9), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.5, 2.0]
+    Args:
+        momentum: The decay of b.
+        use_nesterov: Whether to use Nesterov's momentum.
     """
     rule = shared_rules.momentum(momentum, use_nesterov)
     return _optimizer(rule, learning_rate, lazy=True)
 
 
-def _adam(beta1: Any, beta2: Any, epsilon: Any) -> engine.Rule:
+def _adam(
+    beta1: ScalarOrSchedule, beta2: ScalarOrSchedule, epsilon: ScalarOrSchedule
+) -> engine.Rule:
     return rules.adam(
         beta("beta1", beta1),
         beta("beta2", beta2),
@@ -229,10 +222,12 @@ def _adam(beta1: Any, beta2: Any, epsilon: Any) -> engine.Rule:
     )
 
 
-def _checked_decay(sign_decay_fn: Any) -> ScalarOrSchedule | None:
+def _checked_decay(sign_decay_fn: Schedule | None) -> ScalarOrSchedule | None:
     return None if sign_decay_fn is None else checks.scheduled("sign_decay_fn", sign_decay_fn)
 
 
-def _optimizer(rule: engine.Rule, learning_rate: Any, lazy: bool = False) -> Transformation:
+def _optimizer(
+    rule: engine.Rule, learning_rate: ScalarOrSchedule, lazy: bool = False
+) -> Transformation:
     rate = checks.scheduled("learning_rate", learning_rate)
     return engine.optimizer(rule, rate, lazy=lazy, shared_count=True)

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import optx
-from optx.compat import keras, paddle, torch
+from optx.compat import adabound, keras, paddle, torch
 from tests.compat import replay
 
 CYCLIC = "CyclicLR(0.1, 0.1, 0.5)"
@@ -33,6 +33,11 @@ REFUSED = [
     ("torch", "SequentialLR(0.1, [LinearLR(0.1)] * 3, [5, 2])", "milestones is .*rising"),
     ("torch", "clip_grad_norm(1.0, error_if_nonfinite=True)", "error_if_nonfinite.*skip_nonfinite"),
     ("torch", "clip_grad_norm(1.0, norm_type=0)", "norm_type is 0"),
+    ("torch", "Muon(ns_steps=10**9)", "ns_steps is 1000000000.*fewer than 100"),
+    ("torch", "MultiStepLR(0.1, range(10**12))", "milestones has more than 100,000"),
+    ("torch", "SequentialLR(0.1, [LinearLR(0.1)] * 1001, range(1000))", "schedulers has more"),
+    ("keras", "PiecewiseConstantDecay(range(10**12), [1])", "boundaries has more than 100,000"),
+    ("keras", "SGD(use_ema=True, ema_overwrite_frequency=10**10)", "ema_overwrite_frequency is"),
     ("keras", "Adam(use_ema=True, gradient_accumulation_steps=2)", "use_ema.*average_weights"),
     ("keras", "Adam(beta_2=1.0)", "beta_2 is 1.0"),
     ("keras", "Adam(epsilon=-1)", "epsilon is -1"),
@@ -128,15 +133,49 @@ def test_injected_hyperparameters(preset, kwargs):
     np.testing.assert_allclose(*updates, rtol=replay.TOLERANCE)
 
 
-def test_muon_takes_only_matrices_in_either_layout():
-    with pytest.raises(ValueError, match=r"'bias' has the shape \(2,\).*optx.groups"):
-        torch.Muon().init({"bias": jnp.ones(2)})
-    weight = jnp.arange(8.0).reshape(4, 2)
-    updates = [
-        jax.jit(tx.update)(x, tx.init(x), x)[0]
-        for tx, x in [(torch.Muon(), weight), (torch.Muon(transposed=True), weight.T)]
-    ]
-    np.testing.assert_allclose(updates[0], updates[1].T, rtol=replay.TOLERANCE)
+@pytest.mark.parametrize(
+    ("name", "shape", "transposed", "k"),
+    [
+        ("weight", (4, 1), None, 2),
+        ("kernel", (1, 4), None, 2),
+        ("kernel", (4, 1), None, 1),
+        ("kernel", (1, 4), False, 1),
+        ("w", (1, 4), True, 2),
+    ],
+)
+def test_muon_finds_the_outputs(name, shape, transposed, k):
+    """With no Newton-Schulz step, the update's norm is k = √max(1, outputs/inputs)."""
+    params = {"layer": {name: jnp.ones(shape)}}
+    tx = torch.Muon(1.0, weight_decay=0.0, ns_steps=0, transposed=transposed)
+    updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
+    np.testing.assert_allclose(np.linalg.norm(updates["layer"][name]), k, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"bias": np.ones(2)}, r"'bias' has the shape \(2,\).*optx.groups"),
+        ({"linear": {"w": np.ones((2, 3))}}, "'linear/w'.*transposed=True"),
+        (dict.fromkeys(["kernel", "embedding"], np.ones((2, 3))), "'kernel'.*'embedding'.*groups"),
+    ],
+)
+def test_muon_refuses_what_it_cannot_read(params, message):
+    with pytest.raises(ValueError, match=message):
+        torch.Muon().init(params)
+
+
+def test_a_function_may_not_hide_what_a_scheduler_carries():
+    cycle, warmup = torch.CyclicLR(0.1, 0.1, 0.5), torch.LinearLR(0.3)
+    for preset in (torch.SGD, torch.AdamW, torch.RMSprop, torch.Muon):
+        with pytest.raises(ValueError, match=r"hides that cycle.*\.momentum"):
+            preset(lambda k: cycle(k // 10))
+    with pytest.raises(ValueError, match=r"base rate of 0\.3.*LambdaLR"):
+        adabound.AdaBound(lambda k: warmup(k // 10))
+
+    adabound.AdaBound(torch.LambdaLR(0.3, lambda k: warmup(k // 10) / 0.3))
+    tx = torch.SGD(lambda k: cycle(k // 10), lambda k: cycle.momentum(k // 10))
+    history = replay.train(tx, {"w": 0.0}, [{"w": 1.0}] * 2)
+    np.testing.assert_allclose(history[-1]["w"], -0.1 * (1 + 1.9), rtol=1e-6)
 
 
 def test_norm_of_any_order_merges_rows_and_does_not_overflow():

@@ -8,23 +8,30 @@ from optx import wrappers
 from optx.arrays.indexed_slices import densified
 from optx.arrays.numerics import widen
 from optx.base import checks, traits
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation
 from optx.engine.gradients import line_up
 
 
-def with_ema(tx: Transformation, ema_momentum: Any, ema_overwrite_frequency: Any) -> Transformation:
+def with_ema(
+    tx: Transformation, ema_momentum: float, ema_overwrite_frequency: int | None
+) -> Transformation:
     """`tx` with an average that starts at the weights after the first step, as Keras's does."""
     momentum = checks.number("ema_momentum", ema_momentum, "[0, 1]")
     tx = wrappers.average_weights(tx, lambda step: jnp.where(step == 0, 0.0, momentum))
     if checks.is_zero(ema_overwrite_frequency):
         return tx
-    return _overwriting(tx, checks.whole("ema_overwrite_frequency", ema_overwrite_frequency))
+    every = checks.whole("ema_overwrite_frequency", ema_overwrite_frequency)
+    checks.number("ema_overwrite_frequency", every, f"[1, {2**31})")  # The count is an int32.
+    return _overwriting(tx, every)
 
 
 def _overwriting(tx: Transformation, every: int) -> Transformation:
     """Replace every so-manyth update by the one that takes the weights to their average."""
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: Any
+    ) -> tuple[Updates, State]:
         leaves, places = line_up(updates, params)
         updates, state = tx.update(updates, state, params, **extra)
         is_due = state.average.count % every == 0

@@ -33,7 +33,14 @@ def SGD(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + lr·g; p ← p - b, or p - (lr·g + momentum·b) with `nesterov`.
+    """Gradient descent, with the rate inside the momentum.
+
+        b ← momentum·b + lr·g
+        p ← p - b, or p - (lr·g + momentum·b) with `nesterov`
+
+    Args:
+        momentum: The decay of b.
+        nesterov: Whether to use Nesterov's momentum.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -67,15 +74,15 @@ def Adam(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·(m/c1)·√c2 / (√v + epsilon). `amsgrad` uses the running maximum of v.
+    """Adam, with `epsilon` added before the bias correction.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import keras
-        >>> tx, params = keras.Adam(keras.CosineDecay(0.5, 100)), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        p ← p - lr·(m/c1)·√c2 / (√v + epsilon)
+
+    Args:
+        beta_1: The decay of m.
+        beta_2: The decay of v.
+        epsilon: Keeps the denominator above zero.
+        amsgrad: Whether to use the running maximum of v.
     """
     return _optimizer(_adam(beta_1, beta_2, epsilon, amsgrad), locals())
 
@@ -100,15 +107,9 @@ def AdamW(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """The step of `Adam`, less lr·weight_decay·p.
+    """`Adam` with a default weight decay. In Keras every optimizer's decay is decoupled.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import keras
-        >>> tx, params = keras.AdamW(0.5, weight_decay=0.1), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.55, 0.6]
+    The arguments are those of `Adam`.
     """
     checks.scheduled("weight_decay", weight_decay)
     return _optimizer(_adam(beta_1, beta_2, epsilon, amsgrad), locals())
@@ -132,15 +133,14 @@ def Adadelta(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·d, with d = g·√((u + epsilon) / (v + epsilon)) and u the average of past d².
+    """Adadelta as published.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import keras
-        >>> tx, params = keras.Adadelta(1.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.001, 0.001]
+        d = g·√((u + epsilon) / (v + epsilon)), where u averages past d²
+        p ← p - lr·d
+
+    Args:
+        rho: The decay of the averages.
+        epsilon: Keeps the denominator above zero.
     """
     rule = shared_rules.adadelta(rho, epsilon)
     return _optimizer(rule, locals())
@@ -164,15 +164,14 @@ def Adagrad(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """s ← s + g²; p ← p - lr·g / √(s + epsilon).
+    """Adagrad, with `epsilon` inside the root.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import keras
-        >>> tx, params = keras.Adagrad(0.5, initial_accumulator_value=0.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        s ← s + g²
+        p ← p - lr·g / √(s + epsilon)
+
+    Args:
+        initial_accumulator_value: The first s.
+        epsilon: Keeps the denominator above zero.
     """
     rule = rules.adagrad(initial_accumulator_value, checks.scheduled("epsilon", epsilon))
     return _optimizer(rule, locals())
@@ -198,21 +197,24 @@ def RMSprop(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + lr·g / √(v + epsilon); p ← p - b. `centered` uses v - m² for v.
+    """RMSProp, with `epsilon` inside the root and the rate inside the momentum.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import keras
-        >>> tx, params = keras.RMSprop(0.5, rho=0.75), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.0, 1.0]
+        b ← momentum·b + lr·g / √(v + epsilon)
+        p ← p - b
+
+    Args:
+        rho: The decay of the averages.
+        momentum: The decay of b.
+        epsilon: Keeps the denominator above zero.
+        centered: Whether to use v - m² for v.
     """
     rule = shared_rules.rmsprop(rho, epsilon, momentum, centered)
     return _optimizer(rule, locals())
 
 
-def _adam(beta_1: Any, beta_2: Any, epsilon: Any, amsgrad: bool) -> engine.Rule:
+def _adam(
+    beta_1: ScalarOrSchedule, beta_2: ScalarOrSchedule, epsilon: ScalarOrSchedule, amsgrad: bool
+) -> engine.Rule:
     return rules.adam(
         beta("beta_1", beta_1),
         beta("beta_2", beta_2),

@@ -1,7 +1,6 @@
 """Keras's learning-rate schedules, as functions of the 0-based step k."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -11,7 +10,7 @@ from optx.base import checks
 from optx.base.checks import Scalar, Schedule
 from optx.base.values import schedule
 from optx.compat import curves
-from optx.compat.arguments import refuse
+from optx.compat.arguments import listed, refuse
 
 
 @schedule
@@ -22,12 +21,14 @@ def ExponentialDecay(
     staircase: bool = False,
     name: str = "ExponentialDecay",
 ) -> Schedule:
-    """initial_learning_rate·decay_rate^(k/decay_steps); `staircase` rounds the exponent down.
+    """Multiply the rate by a fixed factor over each span of steps.
 
-    Examples:
-        >>> from optx.compat import keras
-        >>> [round(float(keras.ExponentialDecay(1.0, 2, 0.25)(k)), 3) for k in range(3)]
-        [1.0, 0.5, 0.25]
+        initial_learning_rate·decay_rate^(k/decay_steps)
+
+    Args:
+        decay_steps: The span.
+        decay_rate: The factor.
+        staircase: Whether to round the exponent down.
     """
     start = checks.number("initial_learning_rate", initial_learning_rate)
     total = checks.number("decay_steps", decay_steps, "(0, inf)")
@@ -40,12 +41,11 @@ def ExponentialDecay(
 def PiecewiseConstantDecay(
     boundaries: Iterable[float], values: Iterable[Scalar], name: str = "PiecewiseConstant"
 ) -> Schedule:
-    """values[i], where i counts the boundaries before k. A boundary still has the old value.
+    """A table of rates.
 
-    Examples:
-        >>> from optx.compat import keras
-        >>> [float(keras.PiecewiseConstantDecay([1], [1.0, 0.5])(k)) for k in range(3)]
-        [1.0, 1.0, 0.5]
+    Args:
+        boundaries: The last step of each rate but the final one.
+        values: The rates, one more than the boundaries and at most 100,000.
     """
     marks, rates = _numbers("boundaries", boundaries), _numbers("values", values)
     if len(rates) != len(marks) + 1:
@@ -64,14 +64,15 @@ def PolynomialDecay(
     cycle: bool = False,
     name: str = "PolynomialDecay",
 ) -> Schedule:
-    """end + (initial - end)·(1 - k/T)^power with T = `decay_steps`, and `end` from then on.
+    """Bring the rate down to an end value along a power, and hold it there.
 
-    With `cycle`, T is the first multiple of `decay_steps` that k hasn't passed.
+        end + (initial - end)·(1 - k/T)^power
 
-    Examples:
-        >>> from optx.compat import keras
-        >>> [float(keras.PolynomialDecay(1.0, 2, 0.0, cycle=True)(k)) for k in range(5)]
-        [1.0, 0.5, 0.0, 0.25, 0.0]
+    Args:
+        decay_steps: T.
+        end_learning_rate: The end value.
+        power: 1 is a straight line.
+        cycle: Whether T is instead the first multiple of `decay_steps` that k hasn't passed.
     """
     start = checks.number("initial_learning_rate", initial_learning_rate)
     end = checks.number("end_learning_rate", end_learning_rate)
@@ -94,10 +95,14 @@ def CosineDecay(
     warmup_target: Scalar | None = None,
     warmup_steps: int = 0,
 ) -> Schedule:
-    """Half a cosine from the peak to alpha·peak in `decay_steps`, and constant from then on.
+    """Half a cosine down from a peak, after an optional warm-up.
 
-    The peak is `initial_learning_rate`, unless there is a `warmup_target`: then the rate first
-    moves linearly to that in `warmup_steps`, which Keras otherwise ignores.
+    Args:
+        decay_steps: The steps of the fall. The rate then holds.
+        alpha: The last rate, as a share of the peak.
+        warmup_target: The peak, reached along a line. None starts at the peak,
+            `initial_learning_rate`.
+        warmup_steps: The steps to the peak. As in Keras, they count only with a `warmup_target`.
 
     Examples:
         >>> from optx.compat import keras
@@ -128,14 +133,17 @@ def CosineDecayRestarts(
     alpha: Scalar = 0.0,
     name: str = "SGDRDecay",
 ) -> Schedule:
-    """initial_learning_rate·(alpha + (1 - alpha)·m_mul^i·(1 + cos(π·x))/2).
+    """Half a cosine down, again and again.
 
-    x is the progress through cycle i, which lasts first_decay_steps·t_mul^i steps.
+        initial_learning_rate·(alpha + (1 - alpha)·m_mul^i·(1 + cos(π·x))/2)
 
-    Examples:
-        >>> from optx.compat import keras
-        >>> [round(float(keras.CosineDecayRestarts(1.0, 2, m_mul=0.5)(k)), 2) for k in range(5)]
-        [1.0, 0.5, 0.5, 0.43, 0.25]
+    x is the progress through cycle i.
+
+    Args:
+        first_decay_steps: The steps of the first cycle.
+        t_mul: Each cycle is this many times as long as the last.
+        m_mul: Each cycle is this many times as high as the last.
+        alpha: The lowest rate, as a share of the first.
     """
     start = checks.number("initial_learning_rate", initial_learning_rate)
     first = checks.number("first_decay_steps", first_decay_steps, "(0, inf)")
@@ -150,7 +158,5 @@ def CosineDecayRestarts(
     return curves.of_step(curve)
 
 
-def _numbers(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} is {values!r}; pass a list of numbers.")
-    return [checks.number(f"{name}[{i}]", value) for i, value in enumerate(values)]
+def _numbers(name: str, values: Iterable[Scalar]) -> list[Scalar]:
+    return [checks.number(f"{name}[{i}]", value) for i, value in enumerate(listed(name, values))]

@@ -1,9 +1,10 @@
 """PaddlePaddle's optimizers, regularizers and gradient clips.
 
-An optimizer clips the gradient, adds the regularizer's term and then steps. g below is the result
-of the first two; m and v are moving averages of g and g², and c = 1 - beta^t. A number as
-`weight_decay` means `L2Decay` of it, except in `AdamW`. `name` and `use_multi_tensor` have no
-effect, and nor does `multi_precision` on float32 parameters.
+An optimizer clips the gradient by `grad_clip`, adds the term of `weight_decay` to the leaves in
+`mask`, and then steps by `learning_rate`, a number or a schedule. g below is the result of the
+first two; m and v are moving averages of g and g², and c = 1 - beta^t. A number as `weight_decay`
+means `L2Decay` of it, except in `AdamW`. `name` and `use_multi_tensor` have no effect, and nor does
+`multi_precision` on float32 parameters.
 """
 
 from optx.compat.paddle.optimizers import SGD, Adadelta, Adagrad, Adam, AdamW, Momentum, RMSProp

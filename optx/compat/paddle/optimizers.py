@@ -1,7 +1,6 @@
 """Paddle's optimizers. `optx.compat.paddle` explains the notation and the shared arguments."""
 
 from collections.abc import Callable
-from typing import Any
 
 from optx import engine, rules
 from optx.base import checks, masks
@@ -24,7 +23,9 @@ def SGD(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·g.
+    """Gradient descent without momentum.
+
+        p ← p - lr·g
 
     Examples:
         >>> import jax.numpy as jnp
@@ -52,16 +53,15 @@ def Momentum(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + g; p ← p - lr·b, or p - lr·(g + momentum·b) with `use_nesterov`.
+    """Gradient descent with momentum.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx = paddle.Momentum(0.5, momentum=0.5, use_nesterov=True)
-        >>> params = jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-2.25, 3.0]
+        b ← momentum·b + g
+        p ← p - lr·b, or p - lr·(g + momentum·b) with `use_nesterov`
+
+    Args:
+        momentum: The decay of b.
+        use_nesterov: Whether to use Nesterov's momentum.
+        rescale_grad: Must be 1. Chain `optx.scale` in front instead.
     """
     if differs(rescale_grad, 1):
         reason = "which Paddle itself ignores on CPU"
@@ -87,19 +87,16 @@ def Adam(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·(m/c1) / (√(v/c2) + epsilon).
+    """Paddle's Adam.
 
-    `amsgrad` uses the running maximum of v. With `lazy_mode`, a sparse gradient changes only its
-    rows, decay included.
+        p ← p - lr·(m/c1) / (√(v/c2) + epsilon)
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx = paddle.Adam(0.5, grad_clip=paddle.ClipGradByNorm(1.0))
-        >>> params = jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+    Args:
+        beta1: The decay of m.
+        beta2: The decay of v.
+        epsilon: Keeps the denominator above zero.
+        lazy_mode: Whether a sparse gradient changes and decays only its own rows.
+        amsgrad: Whether to use the running maximum of v.
     """
     rule = shared_rules.paddle_adam(beta1, beta2, epsilon, amsgrad)
     lazy = checks.flag("lazy_mode", lazy_mode)
@@ -125,18 +122,15 @@ def AdamW(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """The step of `Adam`, less lr·weight_decay·p.
+    """`Adam` with decoupled weight decay: each step also takes off lr·weight_decay·p.
 
-    `apply_decay_param_fun` gets each leaf's path, such as `"params/Dense_0/bias"`, and says whether
-    it decays.
+    The other arguments are those of `Adam`.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.AdamW(0.5, weight_decay=0.1), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.55, 0.6]
+    Args:
+        use_lowprecision_moment: Refused with 16-bit parameters, and without effect on others.
+        lr_ratio: Must be None. Use `optx.groups` for several rates.
+        apply_decay_param_fun: Says whether a leaf decays, given a path such as
+            `"params/Dense_0/bias"`.
     """
     if lr_ratio is not None:
         remedy = "give each rate its own optimizer with optx.groups"
@@ -174,15 +168,14 @@ def Adadelta(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·d, with d = g·√((u + epsilon) / (v + epsilon)) and u the average of past d².
+    """Adadelta as published.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.Adadelta(1.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.004, 0.004]
+        d = g·√((u + epsilon) / (v + epsilon)), where u averages past d²
+        p ← p - lr·d
+
+    Args:
+        epsilon: Keeps the denominator above zero.
+        rho: The decay of the averages.
     """
     rule = shared_rules.adadelta(rho, epsilon)
     return preset(rule, learning_rate, weight_decay, mask, grad_clip)
@@ -199,15 +192,14 @@ def Adagrad(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """s ← s + g²; p ← p - lr·g / (√s + epsilon).
+    """Adagrad, with `epsilon` outside the root.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.Adagrad(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        s ← s + g²
+        p ← p - lr·g / (√s + epsilon)
+
+    Args:
+        epsilon: Keeps the denominator above zero.
+        initial_accumulator_value: The first s.
     """
     epsilon = checks.scheduled("epsilon", epsilon)
     rule = rules.adagrad(initial_accumulator_value, epsilon, eps_in_sqrt=False)
@@ -227,21 +219,22 @@ def RMSProp(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + lr·g / √(v + epsilon); p ← p - b. `centered` uses v - m² for v.
+    """RMSProp, with `epsilon` inside the root and the rate inside the momentum.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.RMSProp(0.5, rho=0.75), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.0, 1.0]
+        b ← momentum·b + lr·g / √(v + epsilon)
+        p ← p - b
+
+    Args:
+        rho: The decay of the averages.
+        epsilon: Keeps the denominator above zero.
+        momentum: The decay of b.
+        centered: Whether to use v - m² for v.
     """
     rule = shared_rules.rmsprop(rho, epsilon, momentum, centered)
     return preset(rule, learning_rate, weight_decay, mask, grad_clip)
 
 
-def _mask(decays: Any) -> Callable[[Any], Any]:
+def _mask(decays: Callable[[str], bool]) -> Mask:
     if not callable(decays):
         raise TypeError(f"apply_decay_param_fun is {decays!r}; pass a function of a leaf's path.")
     return masks.mask_where(lambda path, leaf: decays(path))

@@ -23,37 +23,35 @@ def _regularizer(order: int, coeff: ScalarOrSchedule) -> Regularizer:
 
 @transformation
 def L1Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
-    """g ↦ g + coeff·sign(p). `coeff` may be a schedule.
+    """An L1 penalty, to pass as `weight_decay`.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.L1Decay(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [3.5, -4.5]
+        g ↦ g + coeff·sign(p)
+
+    Args:
+        coeff: A number or a schedule.
     """
     return _regularizer(1, coeff)
 
 
 @transformation
 def L2Decay(coeff: ScalarOrSchedule = 0.0) -> Regularizer:
-    """g ↦ g + coeff·p. `coeff` may be a schedule.
+    """An L2 penalty, to pass as `weight_decay`.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.L2Decay(0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [3.5, -5.0]
+        g ↦ g + coeff·p
+
+    Args:
+        coeff: A number or a schedule.
     """
     return _regularizer(2, coeff)
 
 
 @transformation
 def ClipGradByValue(max: Scalar, min: float | None = None) -> Transformation:
-    """Clamp each element of g to [min, max], where `min` defaults to `-max`.
+    """Clamp each element of g, to pass as `grad_clip`.
+
+    Args:
+        max: The upper limit.
+        min: The lower limit, or None for `-max`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -71,15 +69,12 @@ def ClipGradByValue(max: Scalar, min: float | None = None) -> Transformation:
 
 @transformation
 def ClipGradByNorm(clip_norm: Scalar) -> Transformation:
-    """g ↦ g·min(1, clip_norm/‖g‖), for each tensor.
+    """Limit each tensor's norm, to pass as `grad_clip`.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.ClipGradByNorm(1.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [0.6, -0.8]
+        g ↦ g·min(1, clip_norm/‖g‖)
+
+    Args:
+        clip_norm: The limit.
     """
     return pieces.clip_by_norm(checks.number("clip_norm", clip_norm, "[0, inf]"))
 
@@ -88,16 +83,13 @@ def ClipGradByNorm(clip_norm: Scalar) -> Transformation:
 def ClipGradByGlobalNorm(
     clip_norm: Scalar, group_name: str = "default_group", auto_skip_clip: bool = False
 ) -> Transformation:
-    """g ↦ g·min(1, clip_norm/‖g‖), with the norm over all tensors.
+    """Limit the norm of all tensors together, to pass as `grad_clip`.
 
-    `group_name` and `auto_skip_clip` don't change the result.
+        g ↦ g·min(1, clip_norm/‖g‖)
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import paddle
-        >>> tx, params = paddle.ClipGradByGlobalNorm(1.0), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [0.6, -0.8]
+    Args:
+        clip_norm: The limit.
+        group_name: Has no effect.
+        auto_skip_clip: Has no effect.
     """
     return pieces.clip_by_global_norm(checks.number("clip_norm", clip_norm, "[0, inf]"))

@@ -1,6 +1,6 @@
 """The arguments that Paddle's optimizers share."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import optax
 
@@ -9,6 +9,7 @@ from optx.arrays.numerics import is_half
 from optx.base import checks, trees
 from optx.base.checks import ScalarOrSchedule
 from optx.base.masks import Mask
+from optx.base.types import Params, State
 from optx.base.values import Transformation
 from optx.compat.arguments import in_order, refuse
 from optx.compat.paddle.pieces import Regularizer
@@ -19,10 +20,10 @@ Clip: TypeAlias = optax.GradientTransformation | None
 
 def preset(
     rule: engine.Rule,
-    learning_rate: Any,
-    weight_decay: Any,
+    learning_rate: ScalarOrSchedule,
+    weight_decay: Decay,
     mask: Mask | None,
-    grad_clip: Any,
+    grad_clip: Clip,
     *,
     lazy: bool = False,
     lazy_is_exact: bool = False,
@@ -41,7 +42,7 @@ def preset(
     return in_order(checked_clip(grad_clip), l1, tx)
 
 
-def checked_clip(grad_clip: Any) -> Clip:
+def checked_clip(grad_clip: Clip) -> Clip:
     """`grad_clip`, if it is a transformation or None."""
     if isinstance(grad_clip, Regularizer) or not isinstance(grad_clip, Clip):
         raise TypeError(f"grad_clip is {grad_clip!r}; pass a clip such as ClipGradByNorm(1.0).")
@@ -54,7 +55,7 @@ def float32_only(tx: Transformation, **flags: bool) -> Transformation:
     if not raised:
         return tx
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> State:
         for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
             if is_half(leaf):
                 reason = f"and the parameter at {trees.show(path)} is {leaf.dtype}"

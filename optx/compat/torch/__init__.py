@@ -1,8 +1,13 @@
 """PyTorch's optimizers, schedulers and `clip_grad_norm`.
 
 m and v are moving averages of g and g², and c = 1 - beta^t, where t counts a leaf's own gradients.
+`lr` is a number or a schedule, and `mask` names the leaves to decay.
 `maximize` negates g, and then `weight_decay` adds weight_decay·p to it, unless it is decoupled.
 `foreach`, `fused`, `capturable` and `differentiable` pick an implementation and have no effect.
+
+A scheduler is a function of k, the number of times that `scheduler.step()` was called. It takes the
+base rate `lr` where torch takes the optimizer. `last_epoch` must stay -1: the step count is in the
+optimizer's state, so restoring that resumes the schedule.
 """
 
 from optx.compat.torch.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam

@@ -25,15 +25,15 @@ def Adam(
     decoupled_weight_decay: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·(m/c1) / (√(v/c2) + eps). `amsgrad` uses the running maximum of v.
+    """PyTorch's Adam.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.Adam(lr=torch.StepLR(0.5, step_size=10)), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        p ← p - lr·(m/c1) / (√(v/c2) + eps)
+
+    Args:
+        betas: The decays of m and v.
+        eps: Keeps the denominator above zero.
+        amsgrad: Whether to use the running maximum of v.
+        decoupled_weight_decay: Whether to decay as `AdamW` does.
     """
     b1, b2 = cycled_betas(lr, betas)
     rule = rules.adam(b1, b2, eps, amsgrad=amsgrad_form(amsgrad), exact_correction=True)
@@ -55,15 +55,18 @@ def AdamW(
     fused: bool | None = None,
     mask: Mask | None = None,
 ) -> Transformation:
-    """The step of `Adam`, less lr·weight_decay·p.
+    """`Adam` with decoupled weight decay: each step also takes off lr·weight_decay·p.
+
+    The arguments are those of `Adam`.
 
     Examples:
+        A zero gradient leaves only the decay, whose default is 100 times Optax's.
+
         >>> import jax.numpy as jnp
         >>> from optx.compat import torch
-        >>> tx, params = torch.AdamW(lr=0.5, weight_decay=0.1), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.55, 0.6]
+        >>> tx, params = torch.AdamW(lr=1.0), jnp.ones(1)
+        >>> print(tx.update(jnp.zeros(1), tx.init(params), params)[0])
+        [-0.01]
     """
     return Adam(
         lr,
@@ -90,15 +93,14 @@ def Adamax(
     capturable: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """u ← max(beta2·u, |g| + eps); p ← p - lr·(m/c1) / u.
+    """Adam with a fading maximum of |g| as its denominator.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.Adamax(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        u ← max(betas[1]·u, |g| + eps)
+        p ← p - lr·(m/c1) / u
+
+    Args:
+        betas: The decays of m and u.
+        eps: Keeps the denominator above zero.
     """
     return preset(rules.adamax(*cycled_betas(lr, betas), eps), lr, weight_decay, mask, maximize)
 
@@ -118,17 +120,16 @@ def NAdam(
     differentiable: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·[µ(t+1)·m / (1 - P(t+1)) + (1 - µ(t))·g / (1 - P(t))] / (√(v/c2) + eps).
+    """Adam with Nesterov's momentum, warmed up as in Dozat's paper.
 
-    µ(t) = beta1·(1 - 0.96^(t·momentum_decay)/2), and P(t) = µ(1)···µ(t).
+        µ(t) = betas[0]·(1 - 0.96^(t·momentum_decay)/2), and P(t) = µ(1)···µ(t)
+        p ← p - lr·[µ(t+1)·m / (1 - P(t+1)) + (1 - µ(t))·g / (1 - P(t))] / (√(v/c2) + eps)
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.NAdam(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.528, 0.528]
+    Args:
+        betas: The decays of m and v.
+        eps: Keeps the denominator above zero.
+        momentum_decay: How fast µ rises to `betas[0]`.
+        decoupled_weight_decay: Whether to decay as `AdamW` does.
     """
     rule = rules.nadam(*cycled_betas(lr, betas), eps, momentum_decay)
     return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay)
@@ -148,17 +149,16 @@ def RAdam(
     differentiable: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·r·(m/c1)·√c2 / (√v + eps), or p - lr·m/c1 until v averages over 5 steps.
+    """Rectified Adam, which needs no warm-up.
 
-    `optx.rules.radam` defines the rectifier r.
+        p ← p - lr·r·(m/c1)·√c2 / (√v + eps), or p - lr·m/c1 until v averages over 5 steps
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.RAdam(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.5, 2.0]
+    `optx.radam` defines the rectifier r.
+
+    Args:
+        betas: The decays of m and v.
+        eps: Keeps the denominator above zero.
+        decoupled_weight_decay: Whether to decay as `AdamW` does.
     """
     rule = rules.radam(*cycled_betas(lr, betas), eps)
     return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay)
@@ -171,9 +171,11 @@ def SparseAdam(
     eps: ScalarOrSchedule = 1e-8,
     maximize: bool = False,
 ) -> Transformation:
-    """p ← p - lr·(m/c1)·√c2 / (√v + eps), on the rows that a sparse gradient lists.
+    """Adam on only the rows that a sparse gradient lists, for embedding tables.
 
-    A dense gradient, which torch refuses, lists every row.
+        p ← p - lr·(m/c1)·√c2 / (√v + eps)
+
+    A dense gradient, which torch refuses, lists every row. The arguments are those of `Adam`.
 
     Examples:
         >>> import jax.numpy as jnp, optx

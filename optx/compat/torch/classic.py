@@ -7,7 +7,7 @@ from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat.arguments import differs, optional_momentum, refuse
 from optx.compat.torch.preset import preset
-from optx.compat.torch.scheduler import cycled, refuse_cycling
+from optx.compat.torch.scheduler import momentum_with, refuse_cycling
 
 
 @transformation
@@ -24,19 +24,28 @@ def SGD(
     fused: bool | None = None,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + (1 - dampening)·g; p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`.
+    """Gradient descent, with optional momentum.
 
-    A leaf's first gradient goes in undampened.
+        b ← momentum·b + (1 - dampening)·g
+        p ← p - lr·b, or p - lr·(g + momentum·b) with `nesterov`
+
+    Args:
+        momentum: The decay of b.
+        dampening: The share of g that is kept out of b, except on a leaf's first step.
+        nesterov: Whether to use Nesterov's momentum.
 
     Examples:
         >>> import jax.numpy as jnp
         >>> from optx.compat import torch
-        >>> tx, params = torch.SGD(lr=0.5, momentum=0.5, nesterov=True), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-2.25, 3.0]
+        >>> tx, params = torch.SGD(lr=1.0, momentum=0.5, dampening=0.75), jnp.zeros(1)
+        >>> state = tx.init(params)
+        >>> for _ in range(2):
+        ...     updates, state = tx.update(jnp.ones(1), state, params)
+        ...     print(updates)
+        [-1.]
+        [-0.75]
     """
-    inertia = cycled(lr, optional_momentum(momentum))
+    inertia = momentum_with(lr, optional_momentum(momentum))
     rule = rules.momentum(inertia, nesterov, dampening=dampening)
     if nesterov and (inertia is None or differs(dampening, 0)):
         reason = f"with momentum {momentum} and dampening {dampening}"
@@ -58,15 +67,14 @@ def Adadelta(
     differentiable: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - lr·d, with d = g·√((u + eps) / (v + eps)) and u the average of past d².
+    """Adadelta as published.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.Adadelta(), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.003, 0.003]
+        d = g·√((u + eps) / (v + eps)), where u averages past d²
+        p ← p - lr·d
+
+    Args:
+        rho: The decay of the averages.
+        eps: Keeps the denominator above zero.
     """
     refuse_cycling(lr, "Adadelta")
     return preset(rules.adadelta(rho, eps), lr, weight_decay, mask, maximize)
@@ -86,15 +94,15 @@ def Adagrad(
     fused: bool | None = None,
     mask: Mask | None = None,
 ) -> Transformation:
-    """s ← s + g²; p ← p - lr/(1 + (t - 1)·lr_decay)·g / (√s + eps).
+    """Adagrad, with `eps` outside the root and a rate that can fall.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.Adagrad(lr=0.5), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-0.5, 0.5]
+        s ← s + g²
+        p ← p - lr/(1 + (t - 1)·lr_decay)·g / (√s + eps)
+
+    Args:
+        lr_decay: How fast the rate falls with t.
+        initial_accumulator_value: The first s.
+        eps: Keeps the denominator above zero.
     """
     refuse_cycling(lr, "Adagrad")
     rule = rules.adagrad(initial_accumulator_value, eps, eps_in_sqrt=False, lr_decay=lr_decay)
@@ -116,22 +124,23 @@ def RMSprop(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """b ← momentum·b + g / (√v + eps); p ← p - lr·b. `centered` uses v - m² for v.
+    """RMSProp, with `eps` outside the root and the rate outside the momentum.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.RMSprop(lr=0.5, alpha=0.75), jnp.array([1.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.0, 1.0]
+        b ← momentum·b + g / (√v + eps)
+        p ← p - lr·b
+
+    Args:
+        alpha: The decay of v and m.
+        eps: Keeps the denominator above zero.
+        momentum: The decay of b.
+        centered: Whether to use v - m² for v.
     """
     rule = rules.rmsprop(
         checks.scheduled("alpha", alpha, "[0, 1]"),
         eps,
         eps_in_sqrt=False,
         centered=centered,
-        momentum=cycled(lr, optional_momentum(momentum)),
+        momentum=momentum_with(lr, optional_momentum(momentum)),
         rate_inside=False,
     )
     return preset(rule, lr, weight_decay, mask, maximize)

@@ -24,10 +24,17 @@ def clip_grad_norm(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Transformation:
-    """g ↦ g·min(1, max_norm/(‖g‖ + 1e-6)), with the norm taken over all leaves.
+    """Limit the norm of all gradients together. Chain it before the optimizer.
 
-    Chain it before the optimizer. `norm_type` is the norm's order: a positive number, or infinity.
+        g ↦ g·min(1, max_norm/(‖g‖ + 1e-6))
+
     `optx.metrics` reports the norm as `grad_norm`.
+
+    Args:
+        max_norm: The limit.
+        norm_type: The norm's order: a positive number, or infinity.
+        error_if_nonfinite: Must be False, since a compiled step can't raise; see
+            `optx.skip_nonfinite`.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -6,7 +6,6 @@ Both ignore the base rate `lr`, as torch does. With `cycle_momentum`, the result
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -37,11 +36,23 @@ def OneCycleLR(
     three_phase: bool = False,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """Up from r = max_lr/div_factor to `max_lr`, then down to r/final_div_factor.
+    """One rise of the rate and one long fall, for a run of known length.
 
-    The peak is at step pct_start·total_steps - 1 and the end at total_steps - 1. `three_phase`
-    returns to r as fast as it rose, before the last descent. Beyond step `total_steps`, where
-    torch raises, the final values hold.
+    Beyond step `total_steps`, where torch raises, the final values hold.
+
+    Args:
+        max_lr: The peak rate.
+        total_steps: The run's length. The end is at step total_steps - 1.
+        epochs: With `steps_per_epoch`, another way to give the length.
+        steps_per_epoch: See `epochs`.
+        pct_start: The peak is at step pct_start·total_steps - 1.
+        anneal_strategy: The shape of each phase, `"cos"` or `"linear"`.
+        cycle_momentum: Whether the momentum falls as the rate rises.
+        base_momentum: The momentum at the peak rate.
+        max_momentum: The momentum at the lowest rate.
+        div_factor: The first rate is max_lr/div_factor.
+        final_div_factor: The last rate is the first divided by this.
+        three_phase: Whether to return to the first rate as fast as it rose, before the last fall.
 
     Examples:
         >>> from optx.compat import torch
@@ -96,24 +107,30 @@ def CyclicLR(
     step_size_down: float | None = None,
     mode: str = "triangular",
     gamma: Scalar = 1.0,
-    scale_fn: Callable[[Array], Any] | None = None,
+    scale_fn: Callable[[Array], Scalar] | None = None,
     scale_mode: str = "cycle",
     cycle_momentum: bool = True,
     base_momentum: Scalar = 0.8,
     max_momentum: Scalar = 0.9,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """base_lr + (max_lr - base_lr)·h·s, where h is a triangle wave from 0 to 1 and back.
+    """A rate that rises and falls again and again.
 
-    The scale s is 1 (`"triangular"`), halves each cycle (`"triangular2"`) or is gamma^k
-    (`"exp_range"`). A `scale_fn` overrides `mode`. It gets the 1-based cycle, or k under
-    `scale_mode="iterations"`, as a JAX array, so write it with `jax.numpy`.
+        base_lr + (max_lr - base_lr)·h·s, where h is a triangle wave from 0 to 1 and back
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> schedule = torch.CyclicLR(0.1, 0.0, 1.0, step_size_up=2, mode="triangular2")
-        >>> [round(float(schedule(k)), 3) for k in range(7)]
-        [0.0, 0.5, 1.0, 0.5, 0.0, 0.25, 0.5]
+    Args:
+        base_lr: The lowest rate.
+        max_lr: The peak rate at a scale s of 1.
+        step_size_up: The steps of a rise.
+        step_size_down: The steps of a fall; None for as many as a rise.
+        mode: s is 1 (`"triangular"`), halves each cycle (`"triangular2"`) or is gamma^k
+            (`"exp_range"`).
+        gamma: See `mode`.
+        scale_fn: Gives s in place of `mode`. It gets a JAX array, so write it with `jax.numpy`.
+        scale_mode: Whether `scale_fn` gets the 1-based `"cycle"`, or k (`"iterations"`).
+        cycle_momentum: Whether the momentum falls as the rate rises.
+        base_momentum: The momentum at the peak rate.
+        max_momentum: The momentum at the lowest rate.
     """
     lr, gamma = base_rate(lr, last_epoch), checks.number("gamma", gamma)
     floor, peak = checks.number("base_lr", base_lr), checks.number("max_lr", max_lr)
@@ -142,7 +159,7 @@ def CyclicLR(
     return Scheduler(rate, lr, momentum if cycles else None, floor)
 
 
-def _momentum_range(base_momentum: Any, max_momentum: Any) -> tuple[Scalar, Scalar]:
+def _momentum_range(base_momentum: Scalar, max_momentum: Scalar) -> tuple[Scalar, Scalar]:
     return (
         checks.number("base_momentum", base_momentum, "[0, 1)"),
         checks.number("max_momentum", max_momentum, "[0, 1)"),

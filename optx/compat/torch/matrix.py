@@ -10,10 +10,13 @@ from optx.arrays.numerics import is_inexact
 from optx.base import checks, trees
 from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.base.masks import Mask
+from optx.base.types import Params, State, Tree, Updates
 from optx.base.values import Transformation, transformation
-from optx.compat.arguments import pair
+from optx.compat.arguments import pair, refuse
 from optx.compat.torch.preset import preset
-from optx.compat.torch.scheduler import cycled, refuse_cycling
+from optx.compat.torch.scheduler import momentum_with, refuse_cycling
+
+_INPUTS_FIRST = ("kernel", "lora_a", "lora_b")
 
 
 @transformation
@@ -28,18 +31,17 @@ def Adafactor(
     maximize: bool = False,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - min(lr, 1/√t)·max(eps[1], rms(p))·u / max(1, rms(u)/d) - lr·weight_decay·p.
+    """PyTorch's Adafactor, which keeps two vectors for each matrix.
 
-    u = g / max(√V, eps[0]), where V averages g² with the decay 1 - t^beta2_decay and is factored
-    over the last two axes. An `eps[0]` of None is float32's epsilon, or float64's for such leaves.
+        u = g / max(√V, eps[0])
+        p ← p - min(lr, 1/√t)·max(eps[1], rms(p))·u / max(1, rms(u)/d) - lr·weight_decay·p
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> tx, params = torch.Adafactor(lr=0.5), jnp.array([2.0, -2.0])
-        >>> updates, _ = tx.update(jnp.array([3.0, -4.0]), tx.init(params), params)
-        >>> [round(x, 3) for x in updates.tolist()]
-        [-1.0, 1.0]
+    V averages g², and is factored over the last two axes of a leaf as it is stored.
+
+    Args:
+        beta2_decay: V's decay is 1 - t^beta2_decay.
+        eps: The least √V and the least rms(p). None is float32's epsilon, or float64's.
+        d: The largest rms(u).
     """
     refuse_cycling(lr, "Adafactor")
     floor, least_scale = pair("eps", eps, "(None, 1e-3)")
@@ -68,44 +70,100 @@ def Muon(
     adjust_lr_fn: str | None = None,
     *,
     mask: Mask | None = None,
-    transposed: bool = False,
+    transposed: bool | None = None,
 ) -> Transformation:
-    """p ← p - lr·(k·orthogonalize(momentum·m + (1 - momentum)·g) + weight_decay·p).
+    """PyTorch's Muon, for a recipe that was tuned there. In a new one use `optx.muon`.
 
-    k = √max(1, outputs/inputs), or 0.2·√max(outputs, inputs) if `adjust_lr_fn` is
-    `"match_rms_adamw"`. A leaf is read as torch stores it, (outputs, inputs); for Flax's kernels,
-    which are (inputs, outputs), pass `transposed=True`. As in torch, every leaf must be a matrix,
-    so give the others to `AdamW` with `optx.groups`. torch orthogonalizes in bfloat16, and the two
-    agree only as far as its rounding allows.
+        p ← p - lr·(k·orthogonalize(momentum·m + (1 - momentum)·g) + weight_decay·p)
+
+    As in torch, every leaf must be a matrix, so give the others to `AdamW` with `optx.groups`.
+    torch orthogonalizes in bfloat16, and the two agree only as far as its rounding allows.
+
+    Args:
+        momentum: The decay of m.
+        nesterov: Without it, m itself is orthogonalized.
+        ns_coefficients: (a, b, c) of a Newton-Schulz step X ← aX + (bR + cR²)X, R = XXᵀ.
+        eps: The least norm that a matrix is divided by before those steps.
+        ns_steps: The number of those steps, below 100 as in torch.
+        adjust_lr_fn: k is √max(1, outputs/inputs), or with `"match_rms_adamw"`
+            0.2·√max(outputs, inputs).
+        transposed: Whether the leaves are (inputs, outputs), and not (outputs, inputs) as in torch
+            and Equinox. None takes Flax's `kernel`, `lora_a` and `lora_b` as transposed.
 
     Examples:
+        A layer with four outputs for each input gets k = 2 in either layout.
+
         >>> import jax.numpy as jnp
         >>> from optx.compat import torch
-        >>> tx, params = torch.Muon(lr=1.0), jnp.zeros((2, 2))
-        >>> updates, _ = tx.update(jnp.diag(jnp.array([3.0, -4.0])), tx.init(params), params)
-        >>> [round(x, 1) for x in jnp.diag(updates).tolist()]
-        [-0.7, 1.1]
+        >>> tx = torch.Muon(lr=1.0, weight_decay=0.0, ns_steps=0)
+        >>> for params in ({"weight": jnp.ones((4, 1))}, {"kernel": jnp.ones((1, 4))}):
+        ...     (update,) = tx.update(params, tx.init(params), params)[0].values()
+        ...     print(f"{jnp.linalg.norm(update):.1f}")
+        2.0
+        2.0
     """
     checks.choice("adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw"))
     if not isinstance(ns_coefficients, Sequence) or len(ns_coefficients) != 3:
         raise TypeError(f"ns_coefficients is {ns_coefficients!r}; pass three numbers (a, b, c).")
-    outputs = "columns" if checks.flag("transposed", transposed) else "rows"
-    rule = rules.muon(
-        cycled(lr, checks.scheduled("momentum", momentum, "[0, 1)")),
-        nesterov=nesterov,
-        quintics=[ns_coefficients] * checks.whole("ns_steps", ns_steps, 0),
-        eps=eps,
-        scale="rms" if adjust_lr_fn == "match_rms_adamw" else outputs,
-    )
-    tx = preset(rule, lr, weight_decay, mask, maximize=False, decoupled_weight_decay=True)
+    if checks.whole("ns_steps", ns_steps, 0) >= 100:
+        refuse("ns_steps", ns_steps, "and torch takes fewer than 100", "5 is usually enough")
+    beta = momentum_with(lr, checks.scheduled("momentum", momentum, "[0, 1)"))
+    quintics = [ns_coefficients] * ns_steps
 
-    def init(params: Any) -> Any:
-        for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
-            if is_inexact(leaf) and np.ndim(leaf) != 2:
-                raise ValueError(
-                    f"torch's Muon takes only matrices, but {trees.show(path)} has the shape "
-                    f"{np.shape(leaf)}; give it to AdamW with optx.groups, or use optx.muon."
-                )
-        return tx.init(params)
+    def scaled_by(scale: str) -> Transformation:
+        rule = rules.muon(beta, nesterov=nesterov, quintics=quintics, eps=eps, scale=scale)
+        return preset(rule, lr, weight_decay, mask, maximize=False, decoupled_weight_decay=True)
 
-    return Transformation(init, tx.update)
+    scale = None if transposed is None else _outputs(checks.flag("transposed", transposed))
+    scale = "rms" if adjust_lr_fn == "match_rms_adamw" else scale
+    txs = {x: scaled_by(x) for x in ([scale] if scale else ["rows", "columns"])}
+
+    def init(params: Params) -> State:
+        _require_matrices(params)
+        return txs[scale or _outputs_by_name(params)].init(params)
+
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: Any
+    ) -> tuple[Updates, State]:
+        return txs[scale or _outputs_by_name(updates)].update(updates, state, params, **extra)
+
+    return Transformation(init, update)
+
+
+def _outputs(transposed: bool) -> str:
+    return "columns" if transposed else "rows"
+
+
+def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
+    paths, leaves, _ = trees.flatten(tree)
+    return {path: np.shape(x) for path, x in zip(paths, leaves, strict=True) if is_inexact(x)}
+
+
+def _require_matrices(params: Params) -> None:
+    for path, shape in _shapes(params).items():
+        if len(shape) != 2:
+            raise ValueError(
+                f"torch's Muon takes only matrices, but {trees.show(path)} has the shape {shape}; "
+                "give it to AdamW with optx.groups, or use optx.muon."
+            )
+
+
+def _outputs_by_name(tree: Tree) -> str:
+    """Whether the matrices' outputs are their rows or their columns. For a square it's all one."""
+    found = {}
+    for path, shape in _shapes(tree).items():
+        if len(set(shape)) == 1:
+            continue
+        if path.endswith("/w"):
+            raise ValueError(
+                f"The name of {trees.show(path)} doesn't tell which axis counts its outputs; pass "
+                "transposed=True for (inputs, outputs), as in Haiku, or False for torch's layout."
+            )
+        found[_outputs(path.replace(".", "/").rpartition("/")[2] in _INPUTS_FIRST)] = path
+    if len(found) > 1:
+        raise ValueError(
+            f"{trees.show(found['columns'])} is (inputs, outputs), but {trees.show(found['rows'])} "
+            "would be read as torch stores it; give each kind its own Muon with optx.groups, or "
+            "pass transposed=True if all are like the first."
+        )
+    return next(iter(found), "rows")

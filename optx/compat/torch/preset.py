@@ -1,9 +1,8 @@
 """What PyTorch's optimizers have in common."""
 
-from typing import Any
-
 from optx import engine, pieces
 from optx.base import checks
+from optx.base.checks import ScalarOrSchedule
 from optx.base.masks import Mask
 from optx.base.values import Transformation
 from optx.compat.arguments import in_order
@@ -11,8 +10,8 @@ from optx.compat.arguments import in_order
 
 def preset(
     rule: engine.Rule,
-    lr: Any,
-    weight_decay: Any,
+    lr: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule,
     mask: Mask | None,
     maximize: bool,
     decoupled_weight_decay: bool = False,

@@ -1,14 +1,21 @@
 """What a torch scheduler shares with its optimizer: the base rate, and perhaps the momentum."""
 
+import contextvars
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
+from optx.base.schedules import value_at
 from optx.base.values import Value, schedule
-from optx.compat.arguments import beta, differs, pair, refuse
+from optx.compat.arguments import Betas, beta, differs, pair, refuse
+
+T = TypeVar("T")
+
+_called: contextvars.ContextVar[list["Scheduler"]] = contextvars.ContextVar("called")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +29,8 @@ class Scheduler(Value):
     own_lr: Scalar | None = None
     """The base rate of a scheduler that sets one itself, in place of `lr`."""
 
-    def __call__(self, step: Any) -> Array:
+    def __call__(self, step: int | Array) -> Array:
+        _called.get([]).append(self)
         return self.rate(step)
 
     @property
@@ -32,12 +40,12 @@ class Scheduler(Value):
 
 
 @schedule
-def momentum_of(scheduler: Scheduler) -> Any:
+def momentum_of(scheduler: Scheduler) -> Schedule | None:
     """A cyclical scheduler's momentum, as a value of its own."""
     return scheduler.momentum_curve
 
 
-def base_rate(lr: Any, last_epoch: int) -> Scalar:
+def base_rate(lr: Scalar, last_epoch: int) -> Scalar:
     """The checked base rate of a scheduler that starts from the beginning."""
     if differs(last_epoch, -1):
         remedy = "restore the optimizer's state instead, or use lambda k: schedule(k + steps_done)"
@@ -45,18 +53,41 @@ def base_rate(lr: Any, last_epoch: int) -> Scalar:
     return checks.number("lr", lr)
 
 
-def cycled(lr: Any, momentum: Any) -> Any:
+def cycled(lr: object, momentum: T) -> Schedule | T:
     """The momentum schedule that `lr` carries, or else `momentum`."""
     return lr.momentum if isinstance(lr, Scheduler) and lr.momentum is not None else momentum
 
 
-def cycled_betas(lr: Any, betas: Any) -> tuple[ScalarOrSchedule, ScalarOrSchedule]:
+def wrapped_in(lr: ScalarOrSchedule) -> list[Scheduler]:
+    """The schedulers that a plain function calls, and whose base rate and momentum it hides."""
+    if isinstance(lr, Value) or not callable(lr):
+        return []
+    token = _called.set([])
+    try:
+        value_at(lr, jnp.zeros((), jnp.int32))
+        return _called.get()
+    finally:
+        _called.reset(token)
+
+
+def momentum_with(lr: ScalarOrSchedule, momentum: T) -> Schedule | T:
+    """The momentum that torch would use with `lr`. A cycle that `lr` hides is refused."""
+    if not callable(momentum) and any(inner.momentum_curve for inner in wrapped_in(lr)):
+        raise ValueError(
+            "lr is a function around a scheduler that also cycles momentum, and hides that cycle; "
+            "pass the same function around the scheduler's .momentum as momentum or betas[0], or "
+            "pass cycle_momentum=False to the scheduler."
+        )
+    return cycled(lr, momentum)
+
+
+def cycled_betas(lr: ScalarOrSchedule, betas: Betas) -> tuple[ScalarOrSchedule, ScalarOrSchedule]:
     """The checked `betas`, with the first replaced where `lr` carries a momentum schedule."""
     first, second = pair("betas", betas, "(0.9, 0.999)")
-    return cycled(lr, beta("betas[0]", first)), beta("betas[1]", second)
+    return momentum_with(lr, beta("betas[0]", first)), beta("betas[1]", second)
 
 
-def refuse_cycling(lr: Any, name: str) -> None:
+def refuse_cycling(lr: ScalarOrSchedule | None, name: str) -> None:
     """Refuse a momentum schedule in `lr`, for the optimizer `name`, which has none to replace."""
     if cycled(lr, None) is not None:
         remedy = "pass cycle_momentum=False to the scheduler"

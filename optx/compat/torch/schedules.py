@@ -1,11 +1,6 @@
-"""PyTorch's schedulers, as functions of k, the number of times that `scheduler.step()` was called.
+"""PyTorch's schedulers. `optx.compat.torch` explains the notation and the shared arguments."""
 
-The base rate `lr` stands where torch takes the optimizer. `last_epoch` must stay -1: the step
-count is in the optimizer's state, so restoring that resumes the schedule.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +9,21 @@ from jax import Array
 
 from optx.arrays.numerics import safe_divide
 from optx.base import checks
-from optx.base.checks import Scalar
+from optx.base.checks import Scalar, Schedule
 from optx.base.values import schedule
 from optx.compat import curves
-from optx.compat.arguments import differs, refuse
+from optx.compat.arguments import differs, listed, refuse
 from optx.compat.torch.scheduler import Scheduler, base_rate, cycled
 
 
 @schedule
-def LambdaLR(lr: Scalar, /, lr_lambda: Callable[[Any], Any], last_epoch: int = -1) -> Scheduler:
-    """lr·lr_lambda(k). The step k is a JAX integer, so write the function with `jax.numpy`.
+def LambdaLR(lr: Scalar, /, lr_lambda: Schedule, last_epoch: int = -1) -> Scheduler:
+    """Any schedule, as a factor on the base rate.
 
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from optx.compat import torch
-        >>> schedule = torch.LambdaLR(0.5, lambda k: jnp.minimum((k + 1) / 2, 1))
-        >>> [float(schedule(k)) for k in range(3)]
-        [0.25, 0.5, 0.5]
+        lr·lr_lambda(k)
+
+    Args:
+        lr_lambda: The factor. k is a JAX integer, so write it with `jax.numpy`.
     """
     lr = base_rate(lr, last_epoch)
     if not callable(lr_lambda):
@@ -39,7 +32,7 @@ def LambdaLR(lr: Scalar, /, lr_lambda: Callable[[Any], Any], last_epoch: int = -
             "group, use optx.groups."
         )
 
-    def rate(step: Any) -> Array:
+    def rate(step: Array) -> Array:
         try:
             with jax.numpy_dtype_promotion("standard"):
                 return lr * jnp.asarray(lr_lambda(step), float)
@@ -56,14 +49,12 @@ def LambdaLR(lr: Scalar, /, lr_lambda: Callable[[Any], Any], last_epoch: int = -
 def ConstantLR(
     lr: Scalar, /, factor: Scalar = 1 / 3, total_iters: int = 5, last_epoch: int = -1
 ) -> Scheduler:
-    """lr·factor for `total_iters` steps, and lr from then on.
+    """A lower rate at first, and lr from then on.
 
-    As in torch, the factor stays for good if `total_iters` has a fraction or is 0.
-
-    Examples:
-        >>> from optx.compat import torch
-        >>> [float(torch.ConstantLR(1.0, 0.5, total_iters=2)(k)) for k in range(4)]
-        [0.5, 0.5, 1.0, 1.0]
+    Args:
+        factor: The early rate is lr·factor.
+        total_iters: The number of early steps. As in torch, they never end if it is 0 or has a
+            fraction.
     """
     lr, total = base_rate(lr, last_epoch), checks.number("total_iters", total_iters)
     early, ends = lr * checks.number("factor", factor, "[0, 1]"), (total > 0) & (total % 1 == 0)
@@ -72,12 +63,13 @@ def ConstantLR(
 
 @schedule
 def StepLR(lr: Scalar, /, step_size: int, gamma: Scalar = 0.1, last_epoch: int = -1) -> Scheduler:
-    """lr·gamma^⌊k/step_size⌋.
+    """Cut the rate at even intervals.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [round(float(torch.StepLR(1.0, 2)(k)), 3) for k in range(5)]
-        [1.0, 1.0, 0.1, 0.1, 0.01]
+        lr·gamma^⌊k/step_size⌋
+
+    Args:
+        step_size: The steps between cuts.
+        gamma: The factor of a cut.
     """
     lr, gamma = base_rate(lr, last_epoch), checks.number("gamma", gamma)
     size = checks.number("step_size", step_size, "(0, inf)")
@@ -90,12 +82,13 @@ def StepLR(lr: Scalar, /, step_size: int, gamma: Scalar = 0.1, last_epoch: int =
 def MultiStepLR(
     lr: Scalar, /, milestones: Iterable[int], gamma: Scalar = 0.1, last_epoch: int = -1
 ) -> Scheduler:
-    """lr·gamma^n, where n counts the milestones at or before k. A repeated one counts twice.
+    """Cut the rate at given steps.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [round(float(torch.MultiStepLR(1.0, [1, 3], 0.5)(k)), 3) for k in range(4)]
-        [1.0, 0.5, 0.5, 0.25]
+        lr·gamma^n, where n counts the milestones at or before k
+
+    Args:
+        milestones: The steps, at most 100,000 of them. A repeated one counts twice.
+        gamma: The factor of a cut.
     """
     lr, gamma = base_rate(lr, last_epoch), checks.number("gamma", gamma)
     marks = sorted(_milestones(milestones))
@@ -108,12 +101,10 @@ def MultiStepLR(
 
 @schedule
 def ExponentialLR(lr: Scalar, /, gamma: Scalar, last_epoch: int = -1) -> Scheduler:
-    """lr·gamma^k.
+    """Multiply the rate by `gamma` at every step.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [round(float(torch.ExponentialLR(1.0, 0.5)(k)), 3) for k in range(3)]
-        [1.0, 0.5, 0.25]
+    Args:
+        gamma: The rate is lr·gamma^k.
     """
     return StepLR(lr, 1, gamma, last_epoch)
 
@@ -127,15 +118,13 @@ def LinearLR(
     total_iters: int = 5,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """lr times a factor that goes from `start_factor` to `end_factor` in `total_iters` steps.
+    """Move the rate along a line, usually as a warm-up.
 
-    As in torch, the factor stops changing at the last whole step, short of its end if
-    `total_iters` has a fraction or is 0.
-
-    Examples:
-        >>> from optx.compat import torch
-        >>> [float(torch.LinearLR(1.0, 0.5, total_iters=2)(k)) for k in range(4)]
-        [0.5, 0.75, 1.0, 1.0]
+    Args:
+        start_factor: The first rate is lr·start_factor.
+        end_factor: The last rate is lr·end_factor.
+        total_iters: The steps between them. As in torch, the rate stops at the last whole step,
+            short of its end if this is 0 or has a fraction.
     """
     lr, total = base_rate(lr, last_epoch), checks.number("total_iters", total_iters)
     start = lr * checks.number("start_factor", start_factor, "(0, 1]")
@@ -151,12 +140,13 @@ def LinearLR(
 def PolynomialLR(
     lr: Scalar, /, total_iters: int = 5, power: Scalar = 1.0, last_epoch: int = -1
 ) -> Scheduler:
-    """lr·(1 - k/total_iters)^power, which stops changing at the last whole step.
+    """Bring the rate down to 0 along a power.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [float(torch.PolynomialLR(1.0, 2, power=2)(k)) for k in range(4)]
-        [1.0, 0.25, 0.0, 0.0]
+        lr·(1 - k/total_iters)^power
+
+    Args:
+        total_iters: The steps of the fall. The rate stops changing at the last whole one.
+        power: 1 is a straight line.
     """
     lr, total = base_rate(lr, last_epoch), checks.number("total_iters", total_iters, "(0, inf)")
     power = checks.number("power", power)
@@ -171,12 +161,13 @@ def PolynomialLR(
 def CosineAnnealingLR(
     lr: Scalar, /, T_max: int, eta_min: Scalar = 0.0, last_epoch: int = -1
 ) -> Scheduler:
-    """eta_min + (lr - eta_min)·(1 + cos(π·k/T_max))/2, which rises again after `T_max`.
+    """Bring the rate down along half a cosine.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [round(float(torch.CosineAnnealingLR(1.0, 2)(k)), 3) for k in range(4)]
-        [1.0, 0.5, 0.0, 0.5]
+        eta_min + (lr - eta_min)·(1 + cos(π·k/T_max))/2
+
+    Args:
+        T_max: The steps of the fall. As in torch, the rate then rises again.
+        eta_min: The lowest rate.
     """
     lr, floor = base_rate(lr, last_epoch), checks.number("eta_min", eta_min)
     total = checks.number("T_max", T_max, "(0, inf)")
@@ -189,12 +180,12 @@ def CosineAnnealingLR(
 def CosineAnnealingWarmRestarts(
     lr: Scalar, /, T_0: int, T_mult: int = 1, eta_min: Scalar = 0.0, last_epoch: int = -1
 ) -> Scheduler:
-    """Half a cosine from lr to `eta_min`, again and again; cycle i lasts T_0·T_mult^i steps.
+    """Half a cosine down from lr, again and again.
 
-    Examples:
-        >>> from optx.compat import torch
-        >>> [round(float(torch.CosineAnnealingWarmRestarts(1.0, 2, 2)(k)), 2) for k in range(7)]
-        [1.0, 0.5, 1.0, 0.85, 0.5, 0.15, 1.0]
+    Args:
+        T_0: The steps of the first cycle.
+        T_mult: Cycle i lasts T_0·T_mult^i steps.
+        eta_min: The rate that each cycle falls to.
     """
     lr, floor = base_rate(lr, last_epoch), checks.number("eta_min", eta_min)
     first, growth = checks.whole("T_0", T_0), checks.whole("T_mult", T_mult)
@@ -207,14 +198,19 @@ def CosineAnnealingWarmRestarts(
 def SequentialLR(
     lr: Scalar,
     /,
-    schedulers: Sequence[Callable[[Any], Any]],
+    schedulers: Sequence[Schedule],
     milestones: Iterable[int],
     last_epoch: int = -1,
 ) -> Scheduler:
-    """Each scheduler in turn; the next takes over at each milestone, counting from 0 again.
+    """Several schedulers in turn, such as a warm-up and then a decay.
 
-    In torch they all share one optimizer, so each needs the base rate `lr`. One of them may cycle
-    momentum, which holds its first value before that stage and its last value after it.
+    One of them may cycle momentum, which holds its first value before that stage and its last value
+    after it.
+
+    Args:
+        schedulers: At most 1,000. In torch they share one optimizer, so each needs the base rate
+            `lr`.
+        milestones: The steps at which the next takes over, counting from 0 again.
 
     Examples:
         >>> from optx.compat import torch
@@ -223,27 +219,28 @@ def SequentialLR(
         [0.5, 0.75, 1.0, 0.5]
     """
     lr, marks = base_rate(lr, last_epoch), _milestones(milestones)
-    if not isinstance(schedulers, Sequence) or not all(map(callable, schedulers)):
+    schedulers = listed("schedulers", schedulers, most=1000)  # Each is compiled into the step.
+    if not all(map(callable, schedulers)):
         raise TypeError(f"schedulers is {schedulers!r}; pass a list of schedules.")
     if len(marks) != len(schedulers) - 1 or marks != sorted(marks):
         reason = f"with {len(schedulers)} schedulers"
         refuse("milestones", marks, reason, "pass one fewer than that, in rising order")
     for i, stage in enumerate(schedulers):
         _check_shared_rate(f"The base rate of schedulers[{i}]", stage, lr)
-    rate = curves.of_step(optax.join_schedules(list(schedulers), marks))
-    cycling = [i for i, stage in enumerate(schedulers) if cycled(stage, None) is not None]
+    rate = curves.of_step(optax.join_schedules(schedulers, marks))
+    cycling = {i: curve for i, stage in enumerate(schedulers) if (curve := cycled(stage, None))}
     if not cycling:
         return Scheduler(rate, lr)
     if len(cycling) > 1:
-        where = f"in the schedulers at {cycling}"
+        where = f"in the schedulers at {list(cycling)}"
         refuse("cycle_momentum", True, where, "pass cycle_momentum=False to all but one")
-    momentum = cycled(schedulers[cycling[0]], None)
-    start, end = [0, *marks, jnp.inf][cycling[0] : cycling[0] + 2]
+    ((i, momentum),) = cycling.items()
+    start, end = [0, *marks, jnp.inf][i : i + 2]
     held = curves.of_step(lambda k: momentum(jnp.clip(k - start, 0, max(end - start - 1, 0))))
     return Scheduler(rate, lr, held)
 
 
-def _check_shared_rate(name: str, stage: Any, lr: Scalar) -> None:
+def _check_shared_rate(name: str, stage: Schedule, lr: Scalar) -> None:
     if not isinstance(stage, Scheduler):
         return
     # In torch, a scheduler that sets its own base rate changes the other stages' too, in a way
@@ -257,9 +254,8 @@ def _check_shared_rate(name: str, stage: Any, lr: Scalar) -> None:
         refuse(name, own, f"but lr is {lr}", remedy)
 
 
-def _milestones(milestones: Any) -> list[int]:
-    if isinstance(milestones, str) or not isinstance(milestones, Iterable):
-        raise TypeError(f"milestones is {milestones!r}; pass a list of steps.")
+def _milestones(milestones: Iterable[float]) -> list[int]:
+    given = listed("milestones", milestones)
     # torch compares milestones with the step for equality, so 30.0 works and 30.5 never fires.
-    marks = [int(x) if isinstance(x, float) and x.is_integer() else x for x in milestones]
+    marks = [int(x) if isinstance(x, float) and x.is_integer() else x for x in given]
     return [checks.whole(f"milestones[{i}]", x, 0) for i, x in enumerate(marks)]

@@ -2,7 +2,8 @@
 
 A schedule takes the base rate `lr` first, where transformers takes the optimizer. In the
 equations k is the 0-based step, W is `num_warmup_steps` and x = (k - W)/(num_training_steps - W).
-During the warm-up the rate is lr·k/W, so the first step's rate is 0.
+During the warm-up the rate is lr·k/W, so the first step's rate is 0. `last_epoch` must stay -1,
+since the optimizer's state holds the step.
 """
 
 from optx.compat.transformers.optimizers import Adafactor

@@ -31,13 +31,24 @@ def Adafactor(
     *,
     mask: Mask | None = None,
 ) -> Transformation:
-    """p ← p - r·u / max(1, rms(u)/clip_threshold) - r·weight_decay·p, with u = g/√V.
+    """transformers' Adafactor, which by default chooses its own rate.
 
-    V averages g² + eps[0] with the decay 1 - t^decay_rate, and is factored over the last two axes.
-    `beta1` averages the first term. r is `lr`, or with `relative_step` min(0.01, 1/√t), where
-    `warmup_init` puts 1e-6·t for 0.01; `optx.metrics` then reports only that 0.01 or 1e-6.
-    `scale_parameter` multiplies r by max(eps[1], rms(p)). `Trainer` passes an `lr`, and turns off
-    both `relative_step` and `scale_parameter`.
+        u = g/√V
+        p ← p - r·u / max(1, rms(u)/clip_threshold) - r·weight_decay·p
+
+    V averages g² + eps[0], and is factored over the last two axes of a leaf as it is stored.
+    `Trainer` passes an `lr`, and turns off both `relative_step` and `scale_parameter`.
+
+    Args:
+        lr: r, a number or a schedule. Leave it None with `relative_step`.
+        eps: What is added to g², and the least rms(p).
+        clip_threshold: The largest rms(u).
+        decay_rate: V's decay is 1 - t^decay_rate.
+        beta1: The decay of an average of the first term, or None to keep none.
+        weight_decay: Decoupled decay.
+        scale_parameter: Whether to multiply r by max(eps[1], rms(p)).
+        relative_step: Whether r is min(0.01, 1/√t). `optx.metrics` then reports only the 0.01.
+        warmup_init: With `relative_step`, puts 1e-6·t for 0.01. `optx.metrics` reports 1e-6.
 
     Examples:
         >>> import jax.numpy as jnp

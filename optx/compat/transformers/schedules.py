@@ -1,7 +1,6 @@
 """transformers' schedules. `optx.compat.transformers` explains the notation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,13 +17,7 @@ _SHAPES = ("linear", "cosine", "1-sqrt")
 
 @schedule
 def get_constant_schedule(lr: Scalar, /, last_epoch: int = -1) -> Scheduler:
-    """lr at every step.
-
-    Examples:
-        >>> from optx.compat import transformers
-        >>> float(transformers.get_constant_schedule(0.5)(7))
-        0.5
-    """
+    """lr at every step."""
     return get_constant_schedule_with_warmup(lr, 0, last_epoch)
 
 
@@ -32,14 +25,7 @@ def get_constant_schedule(lr: Scalar, /, last_epoch: int = -1) -> Scheduler:
 def get_constant_schedule_with_warmup(
     lr: Scalar, /, num_warmup_steps: int, last_epoch: int = -1
 ) -> Scheduler:
-    """lr after the warm-up.
-
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_constant_schedule_with_warmup(1.0, 2)
-        >>> [float(schedule(k)) for k in range(4)]
-        [0.0, 0.5, 1.0, 1.0]
-    """
+    """lr at every step after the warm-up."""
     lr = base_rate(lr, last_epoch)
     return _after_warmup(lr, num_warmup_steps, lambda s: jnp.full_like(s, lr))
 
@@ -48,7 +34,9 @@ def get_constant_schedule_with_warmup(
 def get_linear_schedule_with_warmup(
     lr: Scalar, /, num_warmup_steps: int, num_training_steps: int, last_epoch: int = -1
 ) -> Scheduler:
-    """lr·max(0, 1 - x). This is `Trainer`'s default.
+    """A warm-up and a straight fall to 0. This is `Trainer`'s default.
+
+        lr·max(0, 1 - x)
 
     Examples:
         >>> from optx.compat import transformers
@@ -70,13 +58,12 @@ def get_cosine_schedule_with_warmup(
     num_cycles: float = 0.5,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """lr·(1 + cos(2π·num_cycles·x))/2, which rises again after `num_training_steps`.
+    """A warm-up and a cosine, which rises again after `num_training_steps`.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_cosine_schedule_with_warmup(1.0, 2, 4)
-        >>> [round(float(schedule(k)), 3) for k in range(6)]
-        [0.0, 0.5, 1.0, 0.5, 0.0, 0.5]
+        lr·(1 + cos(2π·num_cycles·x))/2
+
+    Args:
+        num_cycles: The number of whole waves. Half a wave falls once.
     """
     return get_cosine_with_min_lr_schedule_with_warmup(
         lr, num_warmup_steps, num_training_steps, num_cycles, last_epoch, min_lr=0.0
@@ -94,13 +81,12 @@ def get_cosine_with_min_lr_schedule_with_warmup(
     min_lr: float | None = None,
     min_lr_rate: float | None = None,
 ) -> Scheduler:
-    """The cosine, down to `min_lr` or to lr·`min_lr_rate`. Pass exactly one of the two.
+    """A warm-up and a cosine that falls to a floor.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_cosine_with_min_lr_schedule_with_warmup(1, 1, 3, min_lr=0.2)
-        >>> [round(float(schedule(k)), 3) for k in range(4)]
-        [0.0, 1.0, 0.6, 0.2]
+    Args:
+        num_cycles: The number of whole waves. Half a wave falls once.
+        min_lr: The floor. Pass this or `min_lr_rate`.
+        min_lr_rate: The floor, as a share of lr.
     """
     lr, span = base_rate(lr, last_epoch), _span(num_warmup_steps, num_training_steps)
     floor, halves = _floor(lr, min_lr, min_lr_rate), 2 * checks.number("num_cycles", num_cycles)
@@ -121,13 +107,13 @@ def get_cosine_with_min_lr_schedule_with_warmup_lr_rate(
     min_lr_rate: float | None = None,
     warmup_lr_rate: float | None = None,
 ) -> Scheduler:
-    """The cosine with a floor, one step ahead. The warm-up starts at lr·`warmup_lr_rate`, or lr/W.
+    """The cosine with a floor, one step ahead, so that the first rate is above 0.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> make = transformers.get_cosine_with_min_lr_schedule_with_warmup_lr_rate
-        >>> [round(float(make(1.0, 2, 4, min_lr=0.2)(k)), 3) for k in range(4)]
-        [0.5, 1.0, 0.6, 0.2]
+    Args:
+        num_cycles: The number of whole waves. Half a wave falls once.
+        min_lr: The floor. Pass this or `min_lr_rate`.
+        min_lr_rate: The floor, as a share of lr.
+        warmup_lr_rate: The first rate as a share of lr, or None for 1/W.
     """
     plain = get_cosine_with_min_lr_schedule_with_warmup(
         lr, num_warmup_steps, num_training_steps, num_cycles, last_epoch, min_lr, min_lr_rate
@@ -151,13 +137,12 @@ def get_cosine_with_hard_restarts_schedule_with_warmup(
     num_cycles: int = 1,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """lr·(1 + cos(π·(num_cycles·x mod 1)))/2, and 0 from `num_training_steps` on.
+    """A warm-up and several falls from lr to 0. The rate is 0 from `num_training_steps` on.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_cosine_with_hard_restarts_schedule_with_warmup(1.0, 0, 4, 2)
-        >>> [round(float(schedule(k)), 3) for k in range(5)]
-        [1.0, 0.5, 1.0, 0.5, 0.0]
+        lr·(1 + cos(π·(num_cycles·x mod 1)))/2
+
+    Args:
+        num_cycles: The number of falls.
     """
     lr, span = base_rate(lr, last_epoch), _span(num_warmup_steps, num_training_steps)
     cycles = checks.number("num_cycles", num_cycles)
@@ -178,13 +163,13 @@ def get_polynomial_decay_schedule_with_warmup(
     power: float = 1.0,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """lr_end + (lr - lr_end)·(1 - x)^power, and `lr_end` from `num_training_steps` on.
+    """A warm-up and a fall along a power.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_polynomial_decay_schedule_with_warmup(1.0, 1, 3, 0.2, 2)
-        >>> [round(float(schedule(k)), 3) for k in range(5)]
-        [0.0, 1.0, 0.4, 0.2, 0.2]
+        lr_end + (lr - lr_end)·(1 - x)^power
+
+    Args:
+        lr_end: The rate from `num_training_steps` on.
+        power: 1 is a straight line.
     """
     lr, span = base_rate(lr, last_epoch), _span(num_warmup_steps, num_training_steps)
     end, degree = checks.number("lr_end", lr_end), checks.number("power", power)
@@ -200,13 +185,12 @@ def get_polynomial_decay_schedule_with_warmup(
 def get_inverse_sqrt_schedule(
     lr: Scalar, /, num_warmup_steps: int, timescale: int | None = None, last_epoch: int = -1
 ) -> Scheduler:
-    """lr/√(1 + (k - W)/timescale). `timescale` defaults to W, or to 10,000 without a warm-up.
+    """A warm-up and a fall that needs no end, for a run of unknown length.
 
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_inverse_sqrt_schedule(1.0, 2)
-        >>> [round(float(schedule(k)), 3) for k in (1, 2, 8)]
-        [0.5, 1.0, 0.5]
+        lr/√(1 + (k - W)/timescale)
+
+    Args:
+        timescale: None is W, or 10,000 without a warm-up.
     """
     lr, usual = base_rate(lr, last_epoch), _steps("num_warmup_steps", num_warmup_steps) or 10_000
     scale = checks.number("timescale", usual if timescale is None else timescale, "(0, inf)")
@@ -227,16 +211,16 @@ def get_wsd_schedule(
     num_cycles: float = 0.5,
     last_epoch: int = -1,
 ) -> Scheduler:
-    """Warm up from lr·`min_lr_ratio`, hold lr, and decay to lr·`min_lr_ratio` again.
+    """Warm up, hold lr, and decay, so that the run's end can be chosen late.
 
-    Each type is `"linear"`, `"cosine"` or `"1-sqrt"`. The rate holds for `num_stable_steps`, or if
-    that is None, for what the other two phases leave of `num_training_steps`.
-
-    Examples:
-        >>> from optx.compat import transformers
-        >>> schedule = transformers.get_wsd_schedule(1.0, 2, 2, num_training_steps=5)
-        >>> [round(float(schedule(k)), 3) for k in range(7)]
-        [0.0, 0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
+    Args:
+        num_decay_steps: The steps of the decay.
+        num_training_steps: The steps of all three phases, used if `num_stable_steps` is None.
+        num_stable_steps: The steps for which lr holds.
+        warmup_type: `"linear"`, `"cosine"` or `"1-sqrt"`.
+        decay_type: One of the same three.
+        min_lr_ratio: The first and the last rate, as a share of lr.
+        num_cycles: The number of whole waves in a cosine decay.
     """
     lr, warmup = base_rate(lr, last_epoch), _steps("num_warmup_steps", num_warmup_steps)
     decay, floor = (
@@ -269,7 +253,7 @@ def _fall(shape: str, progress: Array, halves: Scalar) -> Array:
     return 1 - (jnp.sqrt(progress) if shape == "1-sqrt" else progress)
 
 
-def _after_warmup(lr: Scalar, steps: Any, decay: Callable[[Array], Array]) -> Scheduler:
+def _after_warmup(lr: Scalar, steps: float, decay: Callable[[Array], Array]) -> Scheduler:
     """A straight warm-up from 0, then `decay` of the steps since its end."""
     warmup = _steps("num_warmup_steps", steps)
 
@@ -279,16 +263,16 @@ def _after_warmup(lr: Scalar, steps: Any, decay: Callable[[Array], Array]) -> Sc
     return Scheduler(curves.of_step(rate), lr)
 
 
-def _steps(name: str, value: Any) -> float:
+def _steps(name: str, value: float) -> float:
     # Recipes often pass a share of the run, such as 0.1 * total, without rounding it.
     return float(checks.number(name, value))
 
 
-def _span(warmup: Any, total: Any) -> float:
+def _span(warmup: float, total: float) -> float:
     return max(_steps("num_training_steps", total) - _steps("num_warmup_steps", warmup), 1.0)
 
 
-def _floor(lr: Scalar, min_lr: Any, min_lr_rate: Any) -> Scalar:
+def _floor(lr: Scalar, min_lr: float | None, min_lr_rate: float | None) -> Scalar:
     if (min_lr is None) == (min_lr_rate is None):
         refuse("min_lr", min_lr, f"and min_lr_rate is {min_lr_rate}", "pass exactly one of them")
     if min_lr is None:
