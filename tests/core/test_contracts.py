@@ -12,9 +12,17 @@ import pytest
 
 import optx
 from tests.catalog import COMPLETE, EVERYTHING, sample
+from tests.marks import thorough_except
+
+USUAL = [
+    *("sgd", "adamw", "adamw-int8", "adafactor", "rowwise_adagrad", "muon"),
+    *("groups", "accumulate", "skip_nonfinite", "kahan", "pack", "average_weights"),
+    *("scale_by_adam", "scale_by_learning_rate", "scale_by_path", "add_decayed_weights"),
+    *("add_l1_decay", "clip", "clip_by_norm", "clip_by_global_norm"),
+]
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.parametrize("name", thorough_except(EVERYTHING, *USUAL))
 def test_contracts(name):
     optx.testing.assert_contracts(EVERYTHING[name])
 

@@ -53,6 +53,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sharding
 def test_an_abstract_nnx_optimizer_on_a_mesh(name, kind):
     def made():
         return nnx.Optimizer(Annotated(), RECIPES[name], wrt=nnx.Param)

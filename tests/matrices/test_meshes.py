@@ -15,6 +15,9 @@ from jax.sharding import NamedSharding
 
 import optx
 from tests import catalog
+from tests.marks import thorough
+
+pytestmark = pytest.mark.sharding
 
 # Two leaves that need padding, eight layers that don't, and a kernel that needs reshaping.
 SHAPES = {"a": (8, 8), "b": (8, 8), "layers": (8, 8, 8), "query": (8, 2, 4), "bias": (8,)}
@@ -53,7 +56,7 @@ def assert_placed_alike(got, expected):
     ("name", "kind", "layout"),
     [
         ("muon", "Auto", "sharded"),
-        ("soap", "Auto", "replicated"),
+        thorough("soap", "Auto", "replicated"),
         ("soap", "Explicit", "sharded"),
     ],
 )

@@ -185,6 +185,7 @@ def test_a_dropped_residual_or_count_of_skips_is_reported():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.sharding
 def test_keeps_the_shardings_of_init(kind):
     grid = mesh(kind, (4, 2), ("data", "model"))
     before, after = tree(table=(30, 128), bias=(8,)), tree(table=(32, 128), bias=(8,))

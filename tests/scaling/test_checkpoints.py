@@ -11,6 +11,7 @@ from jax import NamedSharding, P
 import optx
 from tests.catalog import EVERYTHING, adamw, mesh, sample, stepper, train
 from tests.checkpoints import format1, format2
+from tests.marks import thorough, thorough_except
 
 PARAMS = {**sample(), "table": sample(dtype=jnp.bfloat16)["table"]}
 GRADS = [jax.tree.map(lambda g, p: g.astype(p.dtype), sample(seed), PARAMS) for seed in range(1, 5)]
@@ -23,7 +24,16 @@ def through_orbax(tree, like, path):
         return checkpointer.restore(path, like)
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+USUAL = [
+    *("adam", "adamw", "amsgrad", "adadelta", "adagrad", "addsign", "powersign", "adabound"),
+    *("adafactor", "adamax", "nadam", "nadamw", "add_decayed_weights", "add_l1_decay"),
+    *("adamw-lazy", "adamw-bfloat16", "adamw-int8", "adamw-int8-lazy"),
+    *("accumulate", "accumulate-1", "accumulate-optax", "average_weights"),
+    *("kahan", "kahan-optax", "pack", "nested", "nested-reversed"),
+]
+
+
+@pytest.mark.parametrize("name", thorough_except(EVERYTHING, *USUAL))
 def test_resumes_bit_for_bit(name, tmp_path):
     tx = EVERYTHING[name]
     step, params = stepper(tx), PARAMS
@@ -50,7 +60,8 @@ def test_a_part_that_has_no_leaf_saves(tx, tmp_path):
     chex.assert_trees_all_equal(through_orbax(state, tx.init(sample()), tmp_path / "run"), state)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.sharding
+@pytest.mark.parametrize("kind", [thorough("Auto"), "Explicit"])
 def test_restores_onto_another_mesh(kind, tmp_path):
     tx = optx.accumulate(optx.kahan(adamw(state_dtype="int8")), 2)
 

@@ -43,6 +43,7 @@ def isolated(*commands):
     return done.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not can_isolate(), reason="needs Linux network namespaces")
 def test_two_processes_train_as_one_does_and_one_resumes_their_checkpoint(tmp_path):
     saving = ["--checkpoints", tmp_path / "run"]

@@ -14,6 +14,9 @@ from numpy.testing import assert_allclose
 
 import optx
 from tests.catalog import adamw, mesh, nbytes, optimizer, stepper, train
+from tests.marks import thorough
+
+pytestmark = pytest.mark.sharding
 
 KINDS = ["Auto", "Explicit"]
 SHAPES = {"rows": (64, 512), "columns": (16, 1024), "both": (32, 768), "bias": (5,)}
@@ -63,7 +66,7 @@ def assert_nearly_equal(got, expected):
         )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [thorough("Auto"), "Explicit"])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_sharded_step_equals_the_local_one_and_gathers_nothing(name, kind):
     tx, grid = RECIPES[name], mesh(kind, (2, 4), ("x", "y"))
@@ -174,8 +177,15 @@ def test_a_replicated_leaf_counts_once_in_shard_map():
     assert_allclose(jax.jit(norm)(grads), 5, 1e-6)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("state_dtype", "kind"),
+    [
+        *((None, kind) for kind in KINDS),
+        *(thorough("bfloat16", kind) for kind in KINDS),
+        thorough("int8", "Auto"),
+        ("int8", "Explicit"),
+    ],
+)
 def test_a_row_sharded_table_takes_a_data_parallel_batch(kind, state_dtype):
     lazy = adamw(lazy=True, state_dtype=state_dtype)
     tx = optx.skip_nonfinite(optax.chain(optx.clip_by_global_norm(1.0), lazy))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import thorough
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -18,7 +20,9 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("arguments", [(), ("--optimizer", "adamw"), ("--optimizer", "muon")])
+@pytest.mark.parametrize(
+    "arguments", [thorough(()), ("--optimizer", "adamw"), thorough(("--optimizer", "muon"))]
+)
 def test_digits(run, arguments):
     assert float(re.search(r"accuracy: ([\d.]+)%", run("digits.py", *arguments))[1]) >= 97
 
@@ -31,6 +35,7 @@ def test_word_vectors(run):
 
 
 @pytest.mark.filterwarnings("error::optx.MigrationWarning")
+@pytest.mark.thorough
 def test_pretraining_goes_on_with_another_recipe(run, tmp_path):
     arguments = "pretrain.py", "--folder", str(tmp_path), "--steps", "40"
     first, second = (

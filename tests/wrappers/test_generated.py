@@ -1,6 +1,5 @@
 """Seeded nestings of wrappers, pieces and stock parts, each against a float64 NumPy model."""
 
-import os
 import random
 
 import jax.numpy as jnp
@@ -11,11 +10,15 @@ from numpy.testing import assert_allclose
 
 import optx
 from tests.catalog import stepper
+from tests.marks import thorough_except
 from tests.wrappers import model
 
 SHAPES = {"t": (4, 2), "b": (3,)}
 RATE, EPS = 0.125, 0.0625
-NESTINGS = int(os.environ.get("OPTX_NESTINGS", "12"))
+SEEDS = [
+    *thorough_except(range(12), 0, 1, 2, 3, 10, 11),
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(12, 200)),
+]
 
 
 def optimizer(rng):
@@ -80,7 +83,7 @@ def gradient(rng, form, dtype, poisoned):
     return given, expected
 
 
-@pytest.mark.parametrize("seed", range(NESTINGS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_nesting_follows_its_model(seed):
     rng = random.Random(seed)
     half = seed % 3 == 0

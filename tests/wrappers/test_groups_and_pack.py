@@ -149,6 +149,7 @@ def test_pack_refuses_to_skip_part_of_a_buffer():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.sharding
 def test_pack_leaves_sharded_leaves_whole(kind):
     with jax.set_mesh(mesh(kind)):
         params = {

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optx
 from optx.arrays.rounding import random_bits, round_to
 from tests.catalog import OPTIMIZERS, nbytes, optimizer, train, updates_of
+from tests.marks import thorough
 
 HALVES = [jnp.bfloat16, jnp.float16]
 SMALL = ["bfloat16", "int8"]
@@ -89,7 +90,9 @@ def test_small_state_size_and_accuracy(shape):
 
 
 @pytest.mark.parametrize("state_dtype", SMALL)
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [thorough(x) if x in ("sgd", "rmsprop", "powersign") else x for x in OPTIMIZERS]
+)
 def test_every_optimizer_follows_its_float32_run(name, state_dtype):
     grads = jax.random.normal(jax.random.key(0), (50, 16, 256)) + 1
     exact, small = (

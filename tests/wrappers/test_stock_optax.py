@@ -1,10 +1,9 @@
 """Everything in Optax and its contrib, inside every wrapper: it works, or is refused with a reason.
 
-By default each is only traced, in one wrapper. OPTX_ALL_STOCK=1 runs all the pairs.
+Each is only traced. The suite tries it in one wrapper, and the other pairs are `exhaustive`.
 """
 
 import inspect
-import os
 import re
 
 import chex
@@ -111,20 +110,23 @@ def two_steps(tx, name):
 
 
 MAKERS = makers()
-EVERY_PAIR = bool(os.environ.get("OPTX_ALL_STOCK"))
+PAIRS = [
+    pytest.param(name, wrapper, marks=() if j == i % len(WRAPPERS) else pytest.mark.exhaustive)
+    for i, name in enumerate(sorted(MAKERS))
+    for j, wrapper in enumerate(WRAPPERS)
+]
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(sorted(MAKERS))))
-def test_works_or_is_refused(number, name):
+@pytest.mark.parametrize(("name", "wrapper"), PAIRS)
+def test_works_or_is_refused(name, wrapper):
     tx = made(MAKERS[name])
-    for wrapper in WRAPPERS if EVERY_PAIR else [list(WRAPPERS)[number % len(WRAPPERS)]]:
-        try:
-            got = jax.eval_shape(lambda wrapper=wrapper: two_steps(WRAPPERS[wrapper](tx), name))
-        except (TypeError, ValueError) as error:
-            if not re.search(REASONS, str(error)):
-                raise
-        else:
-            chex.assert_trees_all_equal_shapes_and_dtypes(getattr(got, "fast", got), PARAMS)
+    try:
+        got = jax.eval_shape(lambda: two_steps(WRAPPERS[wrapper](tx), name))
+    except (TypeError, ValueError) as error:
+        if not re.search(REASONS, str(error)):
+            raise
+    else:
+        chex.assert_trees_all_equal_shapes_and_dtypes(getattr(got, "fast", got), PARAMS)
 
 
 @pytest.mark.parametrize("name", ["lookahead", "dpsgd"])
