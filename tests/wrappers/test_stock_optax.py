@@ -32,7 +32,7 @@ ARGUMENTS = {
     "adv_optimizer": optax.sgd(0.1),
     "max_backtracking_steps": 2,
     "max_linesearch_steps": 2,
-    "key": 0,
+    **dict.fromkeys(["key", "seed"], 0),
     "mask": MASK,
     "freeze_mask": MASK,
     "transforms": {True: optax.sgd(0.1), False: optax.adam(0.1)},
