@@ -5,6 +5,7 @@ import sys
 import types
 
 _MOVED = {
+    "config.building": ("config.released_pickles",),
     "optimizers.averaged_squares": ("optimizers._rmsprop", "optimizers._adadelta"),
     "optimizers.bounded": ("optimizers._adabound",),
     "optimizers.evolved_sign": ("optimizers._lion",),

@@ -1,61 +1,51 @@
 """Turn a section into a call. The function's signature gives the keys and their types."""
 
-import dataclasses
 import inspect
 import itertools
 import math
 import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, get_origin
 
 import jax
 import jax.numpy as jnp
 
-from optx.base import checks, masks, trees
+from optx.base import values
+from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
 from optx.compat import curves
-from optx.config import names, paddleocr_schedules
+from optx.config import masks, names
 from optx.config.names import Target
-from optx.config.sections import ConfigError, Entry, Run, Section, closest
+from optx.config.sections import ConfigError, Data, Entry, Run, Section, closest
 
 _ALIASES = {"lr": "learning_rate", "initial_learning_rate": "learning_rate"}
 _DTYPES = ("float32", "float64", "bfloat16", "float16", "int8")
 _RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
+_MOST = {"ns_steps": 99, "memory_size": 10_000, "seed": 2**32 - 1}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
-_PATTERN_MAPPINGS = ("matrices", "factors")
+_ASCENDING = ("milestones", "boundaries", "decay_epochs")
 _MANY_BOUNDARIES = 64
 _FAULTS = (TypeError, ValueError, ArithmeticError, LookupError, AssertionError)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """A call that was made, with every argument, and its result. An argument may be a `Call`."""
-
-    name: str
-    path: str
-    arguments: dict[str, Any]
-    result: Any
 
 
 def call(
     target: Target,
     section: Section,
     run: Run,
-    given: Mapping[str, Any] | None = None,
-    other_keys: Iterable[str] = (),
-) -> Call:
+    given: Mapping[str, Data] | None = None,
+    other_keys: Collection[str] = (),
+) -> Any:
     """Call `target` with `given` and the entries of `section`, all of which must be its keys.
 
     `other_keys` are those that the caller has dealt with, to be named among the choices.
     """
     parameters, given = target.parameters, {"run": run, **(given or {})}
-    keys = [key for key, parameter in parameters.items() if _is_key(parameter)]
     entries = {
         key: entry
-        for key in keys
+        for key in target.keys
         if key not in given and (entry := section.take(*filter(None, (key, _ALIASES.get(key)))))
     }
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Data] = {}
     for key, parameter in parameters.items():
         if key in entries:
             arguments[key] = argument(entries[key], parameter, run, arguments.get("lr"))
@@ -63,12 +53,12 @@ def call(
             arguments[key] = given[key]
         elif parameter.default is parameter.empty:
             raise section.missing(_ALIASES.get(key, key), f"{target.name} needs it")
-    choices = list(dict.fromkeys([*other_keys, *keys]))
-    _leftovers(target, section, run, choices)
+        elif key in section.nulls:
+            check_null(section.nulls[key], parameter)
+    _refuse_leftovers(target, section, list(dict.fromkeys([*other_keys, *target.keys])))
     try:
-        values = {key: unwrapped(value) for key, value in arguments.items()}
-        first = [values.pop(k) for k, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        result = target.function(*first, **values)
+        first = [arguments.pop(k) for k, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        return target.function(*first, **arguments)
     except _FAULTS as error:
         # optx's own checks start with the argument's name, which then gets its whole path.
         key, rest = re.split(r"(?=\W|$)", str(error), maxsplit=1)
@@ -76,20 +66,33 @@ def call(
             place = entries.get(key) or section.source.child(key)
             raise ConfigError(place.path + rest) from None
         raise ConfigError(f"{section.source.path or 'name'} ({target.name}): {error}") from None
-    shown = {key: arguments.get(key, parameters[key].default) for key in keys}
-    return Call(target.name, section.source.path, shown, result)
 
 
-def unwrapped(value: Any) -> Any:
-    """`value` with each call replaced by its result."""
-    if isinstance(value, list):
-        return [unwrapped(item) for item in value]
-    return value.result if isinstance(value, Call) else value
+def check_null(entry: Entry, parameter: inspect.Parameter) -> None:
+    """Refuse a null that could mean either "the default" or "none of that"."""
+    default = parameter.default
+    takes_none = re.search("None|Optional", str(parameter.annotation))
+    can_be_off = takes_none or re.search("decay|momentum|warmup|clip", parameter.name)
+    if default is True or (default and can_be_off):
+        off = "false" if default is True else "0 for none of it, or .inf to lift a limit"
+        raise entry.refusal(f"the default is {default}. Write that, or {off}")
 
 
-def as_schedule(rate: checks.ScalarOrSchedule) -> checks.Schedule:
-    """`rate` as a function of the step."""
-    return rate if callable(rate) else lambda step: jnp.full(jnp.shape(step), rate, float)
+def _refuse_leftovers(target: Target, section: Section, choices: list[str]) -> None:
+    known = {*choices, *target.parameters, "name", *names.RATE_KEYS}
+    nulls = {key: entry for key, entry in section.nulls.items() if key not in known}
+    for key, entry in (section.entries | nulls).items():
+        if key in section.shared:
+            continue
+        if key == "tuned_on" and key in target.parameters:
+            raise entry.refusal(f"a config holds no parameters, so call {target.name} in Python")
+        remedies = [f"{target.name} has no such key"]
+        if guess := closest(str(key), choices, cutoff=0.6):
+            remedies.append(f"the nearest real key is {guess!r}")
+        if takers := " or ".join(names.namesakes(target, key)):
+            remedies.append(f"for the optimizer that takes it, write name: {takers}")
+        remedies.append(f"the real keys are {', '.join(choices) or 'none'}")
+        raise entry.refusal("; ".join(remedies))
 
 
 def takes_schedule(parameter: inspect.Parameter) -> bool:
@@ -97,40 +100,9 @@ def takes_schedule(parameter: inspect.Parameter) -> bool:
     return bool(re.search("Callable|Schedule", str(parameter.annotation)))
 
 
-def _is_key(parameter: inspect.Parameter) -> bool:
-    """Whether a config can give this argument: it must be data, not an object or a function."""
-    if parameter.name in ("name", "run", "tx"):
-        return False
-    if parameter.default is parameter.empty or "dtype" in parameter.name:
-        return True
-    return not any(map(callable, jax.tree.leaves(parameter.default)))
-
-
-def _leftovers(target: Target, section: Section, run: Run, choices: list[str]) -> None:
-    # PaddleOCR passes over unknown keys, except in a regularizer.
-    lenient = target.family == "paddleocr" and (
-        target.function not in paddleocr_schedules.REGULARIZERS
-    )
-    for key, entry in section.entries.items():
-        if key in section.shared:
-            continue
-        guess = closest(str(key), choices, cutoff=0.6)
-        nearest = f"the nearest real key is {guess!r}" if guess else ""
-        listed = f"the real keys are {', '.join(choices)}" if choices else "it takes no keys"
-        if not lenient:
-            raise entry.refusal(
-                "; ".join(filter(None, [f"{target.name} has no such key", nearest, listed]))
-            )
-        if key in ("epochs", "step_each_epoch"):
-            run.ignore(entry, f"the argument {key} (--{key.replace('_', '-')}) decides")
-        else:
-            takers = " or ".join(names.namesakes(target, key))
-            remedy = f"; for the optimizer that takes it, write name: {takers}" if takers else ""
-            word = target.name.partition(".")[2]
-            run.ignore(entry, f"{word} doesn't use it; {nearest or listed}{remedy}")
-
-
-def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: Any) -> Any:
+def argument(
+    entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: float | None = None
+) -> Data:
     """`entry` as the type that `parameter` has. Optax checks none of its arguments itself."""
     key, default = parameter.name, parameter.default
     hint = inspect.formatannotation(parameter.annotation)
@@ -139,11 +111,11 @@ def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: An
         return bool(re.search(rf"\b({words})\b", hint))
 
     if key.endswith("mask"):
-        return entry.flag() if isinstance(entry.parsed(), bool) else mask(entry)
+        return entry.flag() if isinstance(entry.parsed(), bool) else masks.only(entry.texts())
+    if key in ("matrices", "factors") or (key == "stacked" and isinstance(entry.value, dict)):
+        return {str(k): _as_written(item) for k, item in entry.pairs().items()}
     if key in ("exclude", "axis_name", "stacked", "patterns"):
         return tuple(entry.texts())
-    if key in _PATTERN_MAPPINGS:
-        return {str(k): _as_written(item) for k, item in entry.section().entries.items()}
     if "dtype" in key:
         if entry.word() not in _DTYPES:
             known = [name for name in _DTYPES if key != "state_dtype" or name != "float16"]
@@ -154,59 +126,48 @@ def argument(entry: Entry, parameter: inspect.Parameter, run: Run, base_rate: An
     if isinstance(default, str) or hint in ("str", "str | None"):
         return entry.word()
 
-    def value(entry: Entry) -> Any:
+    def value(entry: Entry) -> Data:
         if entry.value is None and re.search(r"Sequence\[.*None\]$", hint):  # An optional item.
             return None
         if isinstance(entry.value, list) and mentions("Sequence|Iterable|[Tt]uple|[Ll]ist"):
             return [value(item) for item in entry.items()]
         if isinstance(entry.value, dict) and mentions("dict"):  # Steps or names, to numbers.
-            entries = entry.section().entries.items()
-            return {
-                k
-                if str(k).isidentifier()
-                else Entry(f"A key of {entry.path}", k).whole(): v.number()
-                for k, v in entries
-            }
+            return {_step_or_name(k, entry): item.number() for k, item in entry.pairs().items()}
         is_stage = key in ("schedules", "schedulers")  # Even a constant one must be a function.
         if takes_schedule(parameter) and (is_stage or isinstance(entry.value, dict)):
-            kind = "sign decay" if key.startswith("sign_decay") else "schedule"
-            made = schedule(entry, run, kind, base_rate)
-            return dataclasses.replace(made, result=as_schedule(made.result))
-        if mentions("int") and not mentions("float"):
-            return entry.whole()
+            kind: names.Kind = "sign decay" if key.startswith("sign_decay") else "schedule"
+            return as_schedule(schedule(entry, run, kind, base_rate))
+        if key in _MOST or (mentions("int") and not mentions("float")):
+            return entry.whole(most=_MOST.get(key, 2**31 - 1))
         interval = _RANGES.get(key, "[-inf, inf]")
         if takes_schedule(parameter):
             return entry.number(interval, _NUMBER_OR_SECTION)
         return entry.number(interval)
 
-    if get_origin(parameter.annotation) in (Sequence, Iterable):
-        return [value(item) for item in entry.items()]
-    return value(entry)
+    if get_origin(parameter.annotation) not in (Sequence, Iterable):
+        return value(entry)
+    items = [value(item) for item in entry.items()]
+    if key in _ASCENDING and items != sorted(items):
+        raise entry.refusal("give numbers that increase, with no comma inside a number")
+    return items
 
 
-def _as_written(entry: Entry) -> Any:
-    return (
-        list(map(_as_written, entry.items())) if isinstance(entry.value, list) else entry.parsed()
-    )
+def _as_written(entry: Entry) -> Data:
+    if isinstance(entry.value, list):
+        return [_as_written(item) for item in entry.items()]
+    return entry.parsed()
 
 
-def mask(entry: Entry) -> Call:
-    """A mask from patterns, as a function, which Optax's optimizers take too."""
-    patterns = entry.texts()
-
-    def select(params: Any) -> Any:
-        paths, leaves, treedef = trees.flatten(params)
-        pairs = zip(masks.matches(entry.path, patterns, paths), leaves, strict=True)
-        return treedef.unflatten([None if leaf is None else hit for hit, leaf in pairs])
-
-    return Call("only", entry.path, {"patterns": patterns}, select)
+def _step_or_name(key: Data, parent: Entry) -> str | int:
+    return key if str(key).isidentifier() else Entry(f"A key of {parent.path}", key).whole()
 
 
-def schedule(entry: Entry, run: Run, kind: str = "schedule", base_rate: Any = None) -> Call:
+def schedule(
+    entry: Entry, run: Run, kind: names.Kind = "schedule", base_rate: float | None = None
+) -> ScalarOrSchedule:
     """A schedule's section, or a number. `base_rate` is that of an enclosing `SequentialLR`."""
     if not isinstance(entry.value, dict):
-        rate = float(entry.number("[0, inf)", _NUMBER_OR_SECTION))
-        return Call("paddleocr.Const", entry.path, {"learning_rate": rate}, rate)
+        return float(entry.number("[0, inf)", _NUMBER_OR_SECTION))
     section = entry.section()
     name = section.take("name")
     if name is None and kind == "sign decay":
@@ -217,25 +178,33 @@ def schedule(entry: Entry, run: Run, kind: str = "schedule", base_rate: Any = No
     is_torch = target.family in ("torch", "transformers")
     implied = _torch_defaults(target, section, run, base_rate) if is_torch else {}
     made = call(target, section, run, implied)
-    is_unrolled = target.name == "optax.piecewise_constant_schedule"
-    if is_unrolled and len(made.arguments["boundaries_and_scales"] or ()) > _MANY_BOUNDARIES:
+    if target.name == "paddleocr.Const" and not made.warmup:
+        return made.peak  # A few of Optax's optimizers take only a number.
+    if target.name == "optax.piecewise_constant_schedule":
         made = _tabulated(made)
     if target.family == "optax":
-        _probe(made)
-    if target.function is paddleocr_schedules.Piecewise:
-        surplus = made.arguments["values"][len(made.arguments["decay_epochs"]) : -1]
-        if surplus:
-            run.ignore(
-                entry.child("values", surplus), "after the last boundary comes the last value"
-            )
+        _probe(made, f"{entry.path} ({target.name})")
     return made
 
 
-def _torch_defaults(target: Target, section: Section, run: Run, base_rate: Any) -> dict[str, Any]:
+def as_schedule(rate: ScalarOrSchedule) -> Schedule:
+    """`rate` as a function of the step."""
+    return rate if callable(rate) else constant(rate)
+
+
+@values.schedule
+def constant(value: Scalar) -> Schedule:
+    """`value` at every step."""
+    return lambda step: jnp.full(jnp.shape(step), value, float)
+
+
+def _torch_defaults(
+    target: Target, section: Section, run: Run, base_rate: float | None
+) -> dict[str, float | None]:
     """What a torch scheduler would get from its optimizer and from the training script."""
-    implied: dict[str, Any] = {}
+    implied: dict[str, float | None] = {}
     keys = section.entries.keys()
-    if not keys & {"lr", "learning_rate"}:
+    if not keys & set(names.RATE_KEYS):
         own = section.entries.get("base_lr") or section.entries.get("max_lr")
         if base_rate is not None or own:
             implied["lr"] = own.number("[0, inf)") if own and base_rate is None else base_rate
@@ -248,21 +217,22 @@ def _torch_defaults(target: Target, section: Section, run: Run, base_rate: Any) 
     return implied
 
 
-def _tabulated(made: Call) -> Call:
+def _tabulated(made: values.ScheduleValue) -> values.ScheduleValue:
     """Optax's `piecewise_constant_schedule` as a table. Optax's adds code for each boundary."""
-    marks, scales = zip(*sorted(made.arguments["boundaries_and_scales"].items()), strict=True)
-    levels = list(itertools.accumulate(scales, operator.mul, initial=made.arguments["init_value"]))
-    return dataclasses.replace(
-        made, result=curves.of_step(lambda k: curves.level(k, marks, levels))
-    )
+    arguments = made.call.arguments if made.call else {}
+    if len(arguments["boundaries_and_scales"] or ()) > _MANY_BOUNDARIES:
+        marks, scales = zip(*sorted(arguments["boundaries_and_scales"].items()), strict=True)
+        levels = list(itertools.accumulate(scales, operator.mul, initial=arguments["init_value"]))
+        made.function = curves.of_step(lambda k: curves.level(k, marks, levels))
+    return made
 
 
-def _probe(made: Call) -> None:
+def _probe(made: Schedule, place: str) -> None:
     """Find now what an Optax schedule would find only at the first step."""
     try:
         with jax.ensure_compile_time_eval():
-            first = float(made.result(0))
+            first = float(made(0))
     except _FAULTS as error:
-        raise ConfigError(f"{made.path} ({made.name}): {error}") from None
+        raise ConfigError(f"{place}: {error}") from None
     if not 0 <= first < math.inf:
-        raise ConfigError(f"{made.path} ({made.name}) starts at {first:g}; start it in [0, inf).")
+        raise ConfigError(f"{place} starts at {first:g}; start it in [0, inf).")

@@ -4,17 +4,24 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple, get_origin
+from typing import Any, Literal, NamedTuple, TypeAlias, get_origin
 
+import jax
 import optax
 
 from optx import compat, optimizers, sign_decay
+from optx.base import values
 from optx.base.checks import Schedule
 from optx.base.values import Transformation
 from optx.compat.torch.scheduler import Scheduler
-from optx.config import paddleocr_optimizers, paddleocr_schedules
+from optx.config.paddleocr import optimizers as paddleocr_optimizers
+from optx.config.paddleocr import schedules as paddleocr_schedules
 from optx.config.sections import Entry, closest
 
+Kind: TypeAlias = Literal["optimizer", "schedule", "sign decay", "regularizer"]
+Function: TypeAlias = Callable[..., Any]
+
+RATE_KEYS = ("lr", "learning_rate")
 _OPTAX_OPTIMIZERS = """
     adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
     lbfgs lion nadam nadamw noisy_sgd novograd optimistic_adam optimistic_adam_v2
@@ -36,7 +43,7 @@ class Target(NamedTuple):
     """A function that a config can call, with its full name."""
 
     name: str
-    function: Callable[..., Any]
+    function: Function
 
     @property
     def family(self) -> str:
@@ -48,8 +55,32 @@ class Target(NamedTuple):
         """The function's signature."""
         return inspect.signature(self.function).parameters
 
+    @property
+    def keys(self) -> list[str]:
+        """The arguments that a config can give: data, and not objects or functions."""
+        return [key for key, parameter in self.parameters.items() if _is_data(parameter)]
 
-def find(word: str, kind: str) -> Target | None:
+
+def _is_data(parameter: inspect.Parameter) -> bool:
+    if parameter.name in ("name", "run", "tx", "tuned_on"):
+        return False
+    if parameter.default is parameter.empty or "dtype" in parameter.name:
+        return True
+    return not any(map(callable, jax.tree.leaves(parameter.default)))
+
+
+def own(function: Function) -> Target:
+    """One of optx's pieces or wrappers, which a key stands for."""
+    return Target(f"optx.{function.__name__}", function)
+
+
+def listed_as(function: Function) -> str | None:
+    """The full name under which a config calls `function`, if it can."""
+    targets = (target for table in _tables().values() for target in table.values())
+    return next((target.name for target in targets if target.function is function), None)
+
+
+def find(word: str, kind: Kind) -> Target | None:
     """The target that is called `word`, in any letter case."""
     named = _tables()[kind].items()
     return next((target for name, target in named if name.lower() == word.lower()), None)
@@ -62,8 +93,8 @@ def namesakes(target: Target, key: str) -> list[str]:
     return [other.name for other in others if other and key in other.parameters]
 
 
-def resolve(entry: Entry, kind: str) -> Target:
-    """The "optimizer", "schedule", "sign decay" or "regularizer" that `entry` names."""
+def resolve(entry: Entry, kind: Kind) -> Target:
+    """The function that `entry` names."""
     table = _tables()[kind]
     word = entry.word().removeprefix("optx.compat.").removeprefix("compat.")
     word = word.replace("optax.schedules.", "optax.").replace("torch.optim.", "torch.")
@@ -84,28 +115,28 @@ def resolve(entry: Entry, kind: str) -> Target:
 
 
 @functools.cache
-def _tables() -> dict[str, dict[str, Target]]:
-    own = _members("optx", optimizers, optimizers.__all__)
+def _tables() -> dict[Kind, dict[str, Target]]:
+    ours = _members("optx", optimizers, optimizers.__all__)
     ocr = _paddleocr(paddleocr_optimizers.OPTIMIZERS)
     rates = _paddleocr(paddleocr_schedules.SCHEDULES)
     fades = _members("optx.sign_decay", sign_decay, sign_decay.__all__)
     presets = list(_presets())
     every_optimizer = [
         *ocr,
-        *own,
+        *ours,
         *filter(_is_optimizer, presets),
-        *_members("optax", optax, _OPTAX_OPTIMIZERS.split()),
-        *_members("optax.contrib", optax.contrib, _CONTRIB_OPTIMIZERS.split()),
+        *_stock("optax", optax, _OPTAX_OPTIMIZERS, values.transformation),
+        *_stock("optax.contrib", optax.contrib, _CONTRIB_OPTIMIZERS, values.transformation),
     ]
     every_schedule = [
         *rates,
         *fades,
         *(target for target in presets if _returns(target) in (Schedule, Scheduler)),
-        *_members("optax", optax.schedules, _OPTAX_SCHEDULES.split()),
+        *_stock("optax", optax.schedules, _OPTAX_SCHEDULES, values.schedule),
     ]
     penalties = _table(_paddleocr(paddleocr_schedules.REGULARIZERS), [])
     return {
-        "optimizer": _table([*ocr, *own], every_optimizer),
+        "optimizer": _table([*ocr, *ours], every_optimizer),
         "schedule": _table(rates, every_schedule),
         "sign decay": _table(fades, every_schedule),
         "regularizer": penalties | {f"{name}Decay": target for name, target in penalties.items()},
@@ -127,7 +158,13 @@ def _members(prefix: str, module: ModuleType, names: Iterable[str]) -> list[Targ
     return [Target(f"{prefix}.{n}", getattr(module, n)) for n in names if hasattr(module, n)]
 
 
-def _paddleocr(functions: Iterable[Callable[..., Any]]) -> list[Target]:
+def _stock(prefix: str, module: ModuleType, names: str, as_value: Function) -> list[Target]:
+    """Optax's functions, made to return values so that `explain` can read their arguments."""
+    targets = _members(prefix, module, names.split())
+    return [Target(name, as_value(function)) for name, function in targets]
+
+
+def _paddleocr(functions: Iterable[Function]) -> list[Target]:
     return [Target(f"paddleocr.{function.__name__}", function) for function in functions]
 
 
@@ -137,11 +174,11 @@ def _presets() -> Iterator[Target]:
         yield from _members(name, module, module.__all__)
 
 
-def _returns(target: Target) -> Any:
+def _returns(target: Target) -> object:
     annotation = inspect.signature(target.function).return_annotation
     return Transformation if get_origin(annotation) is Transformation else annotation
 
 
 def _is_optimizer(target: Target) -> bool:
-    takes_rate = next(iter(target.parameters)) in ("lr", "learning_rate")
+    takes_rate = next(iter(target.parameters)) in RATE_KEYS
     return takes_rate and _returns(target) is Transformation

@@ -2,13 +2,20 @@
 
 import dataclasses
 import difflib
-import math
 import re
 import reprlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from optx.base import checks
+
+Data: TypeAlias = Any
+"""Whatever a config holds at some key, or what was made of it. Its type is checked on use."""
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+TOO_DEEP = f"nesting goes past the limit of {MAX_DEPTH} levels; flatten it"
+TOO_MANY = f"with aliases expanded, the config passes the limit of {MAX_VALUES:,} values"
 
 _NUMBER = re.compile(r"[-+]?((\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf)", re.I | re.ASCII)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -19,14 +26,21 @@ class ConfigError(ValueError):
 
 
 class ConfigWarning(UserWarning):
-    """A key that has no effect: PaddleOCR ignores it, or it is outside the optimizer's section."""
+    """A key that has no effect, but that PaddleOCR's own files hold, so it can't be refused."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """Stands for a value that can't be read. That matters only in the optimizer's section."""
+
+    problem: str
 
 
 class Entry(NamedTuple):
     """A value and where it is, as in `Optimizer.lr.values[2]`."""
 
     path: str
-    value: Any
+    value: Data
 
     def __str__(self) -> str:
         return f"{self.path or 'The config'} is {reprlib.repr(self.value)}"
@@ -35,7 +49,7 @@ class Entry(NamedTuple):
         """The error to raise about this value."""
         return ConfigError(f"{self}; {remedy}.")
 
-    def child(self, key: Any, value: Any = None) -> "Entry":
+    def child(self, key: Data, value: Data = None) -> "Entry":
         """The entry under `key`."""
         if isinstance(key, str) and key.isidentifier():
             return Entry(f"{self.path}.{key}".lstrip("."), value)
@@ -48,13 +62,24 @@ class Entry(NamedTuple):
         return [self.child(i, item) for i, item in enumerate(self.value)]
 
     def section(self) -> "Section":
-        """A mapping's entries, without the nulls."""
+        """A mapping's entries, with the nulls set apart."""
         if not isinstance(self.value, dict):
             raise self.refusal("give a section of keys and values")
-        given = {k: self.child(k, v) for k, v in self.value.items() if v is not None}
-        return Section(self, given)
+        section = Section(self)
+        for key, value in self.value.items():
+            if value is None and _NUMBER.fullmatch(str(key)):  # YAML's reading of {lr: 0,001}.
+                raise self.refusal("a comma has split a number; write one like 0.001 or 30000")
+            (section.nulls if value is None else section.entries)[key] = self.child(key, value)
+        return section
 
-    def parsed(self) -> Any:
+    def pairs(self) -> dict[Data, "Entry"]:
+        """The entries of a mapping whose keys have no defaults, so that none may be null."""
+        section = self.section()
+        for entry in section.nulls.values():
+            raise entry.refusal("give it a value, or remove it")
+        return section.entries
+
+    def parsed(self) -> Data:
         """The number or flag that the value spells, or else the value."""
         if not isinstance(self.value, str):
             return self.value
@@ -77,9 +102,13 @@ class Entry(NamedTuple):
             raise self.refusal(f"give a number in {interval}") from None
         return value
 
-    def whole(self, least: float = -math.inf) -> int:
+    def whole(self, least: int = -(2**31), most: int = 2**31 - 1) -> int:
         """A whole number, also from `1e4` or `100.0`."""
-        value = self.number(f"[{least}, inf)", "a whole number")
+        value = self.number(wanted="a whole number")
+        if value < least:
+            raise self.refusal(f"give a whole number of at least {least}")
+        if value > most:
+            raise self.refusal(f"give a whole number of at most {most:,}")
         if value != int(value):
             raise self.refusal("give a whole number")
         return int(value)
@@ -100,9 +129,9 @@ class Entry(NamedTuple):
     def texts(self) -> list[str]:
         """One string or several, as written."""
         values = self.value if isinstance(self.value, list) else [self.value]
-        if not all(isinstance(value, str) for value in values):
+        if not all(type(value) in (str, int) for value in values):  # A list's leaf has the path 0.
             raise self.refusal("give text, or a list of texts")
-        return values
+        return list(map(str, values))
 
 
 @dataclasses.dataclass
@@ -110,7 +139,9 @@ class Section:
     """The entries of a mapping that nothing has used yet."""
 
     source: Entry
-    entries: dict[Any, Entry]
+    entries: dict[Data, Entry] = dataclasses.field(default_factory=dict)
+    nulls: dict[Data, Entry] = dataclasses.field(default_factory=dict)
+    """Keys that were written with no value."""
     shared: set[str] = dataclasses.field(default_factory=set)
     """Keys that have had an effect already, and stay for an optimizer that takes them too."""
 
@@ -121,9 +152,11 @@ class Section:
             raise ConfigError(f"{found[0]} and {found[1]}, but only one can apply; remove one.")
         return found[0] if found else None
 
-    def split(self, keys: Iterable[str]) -> "Section":
-        """Move `keys` into a section of their own."""
-        return Section(self.source, {k: self.entries.pop(k) for k in keys if k in self.entries})
+    def respell(self, spelling: str, key: str) -> None:
+        """Take `spelling` as another word for `key`."""
+        if entry := self.take(spelling, key):
+            self.entries[key] = entry
+        self.nulls.pop(spelling, None)
 
     def missing(self, key: str, remedy: str) -> ConfigError:
         """The error to raise about an absent key."""
@@ -139,12 +172,14 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str | Non
     return lowered[found[0]] if found else None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Run:
-    """The length of training, which is asked for only when needed, and the warnings so far."""
+    """The length of training, which is asked for only when needed, and what the build has met."""
 
     epochs: int | None
     step_each_epoch: int | None
+    rates: dict[str, checks.ScalarOrSchedule] = dataclasses.field(default_factory=dict)
+    """Each learning rate, by its key's path."""
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def steps(self, epochs: float) -> float:

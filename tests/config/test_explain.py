@@ -114,6 +114,8 @@ def test_a_matrix_optimizer_shows_each_leafs_treatment():
 def test_what_a_config_built_is_explained_as_the_config():
     tx, _ = optx.build_optimizer(DETECTOR, step_each_epoch=10)
     assert optx.explain(tx) == optx.explain(DETECTOR, step_each_epoch=10)
+    inner = optx.explain(optx.accumulate(tx, 2)).chain[0]["arguments"]["tx"]
+    assert inner == optx.explain(tx).chain
 
 
 def test_json_has_every_resolved_value(capsys):
@@ -121,7 +123,7 @@ def test_json_has_every_resolved_value(capsys):
     assert cli.main(["explain", path, "--step-each-epoch", "100", "--json"]) == 0
     data = json.loads(capsys.readouterr().out)
     clip, adamw = data["chain"]
-    assert clip == {"name": "optx.clip_by_global_norm", "arguments": {"max_norm": 5}}
+    assert (clip["name"], clip["arguments"]["max_norm"]) == ("optx.clip_by_global_norm", 5)
     rate = adamw["arguments"]["learning_rate"]
     assert rate["arguments"] == {"learning_rate": 5e-4, "warmup_epoch": 2, "last_epoch": -1}
     assert rate["in_steps"] == {"warmup_steps": 200, "decay_steps": 2000}
@@ -130,14 +132,11 @@ def test_json_has_every_resolved_value(capsys):
 
 def test_text_is_in_order_and_the_plot_is_drawn(capsys, tmp_path):
     pytest.importorskip("matplotlib")
-    path, picture = tmp_path / "config.toml", tmp_path / "rate.png"
-    path.write_text(
-        (SAMPLES / "finetune.toml").read_text().replace("warmup_epoch", "warmup_epochs")
-    )
+    path, picture = SAMPLES / "finetune.toml", tmp_path / "rate.png"
     options = ["--step-each-epoch", "100", "--epochs", "20", "--plot", str(picture)]
     assert cli.main(["explain", str(path), *options]) == 0
     out = capsys.readouterr().out
-    words = ["accumulate", "skip_nonfinite", "global_norm", "groups", "addsign", "'warmup_epoch'"]
+    words = ["accumulate", "skip_nonfinite", "global_norm", "groups", "torch.AdamW", "addsign"]
     assert sorted(words, key=out.index) == words
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -168,7 +167,7 @@ def test_python_dash_m_loads_no_library_that_it_does_not_need():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "boundary_steps: [100, 200]" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "optax" in imported and not imported & {"yaml", "matplotlib", "flax"}
+    assert "optax" in imported and not imported & {"ruamel.yaml", "matplotlib", "flax"}
 
 
 def test_treatments_follow_the_rule_that_is_given():

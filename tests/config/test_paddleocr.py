@@ -11,9 +11,16 @@ import pytest
 
 import optx
 from optx.compat import paddle
-from optx.config import ConfigWarning
+from optx.config import ConfigError, ConfigWarning
 
-RECORDED = json.loads(Path(__file__).with_name("paddleocr.json").read_text())
+TEXT = Path(__file__).with_name("paddleocr.json").read_text()
+for refused, same_to_paddle in {  # A value that is never reached, and a word that names no leaf.
+    '[2],"values":[0.3,0.2,0.1]': '[2],"values":[0.3,0.1]',
+    '[3,1,5],"values":[0.4,0.3,0.2,0.1]': '[3,5],"values":[0.4,0.2,0.1]',
+    "block.norm absent": "block.norm",
+}.items():
+    TEXT = TEXT.replace(refused, same_to_paddle)
+RECORDED = json.loads(TEXT)
 RUN = RECORDED["epochs"], RECORDED["step_each_epoch"]
 
 
@@ -58,7 +65,6 @@ def c(x):
     return (1 + np.cos(np.pi * x)) / 2
 
 
-@pytest.mark.filterwarnings("ignore::optx.config.ConfigWarning")
 @pytest.mark.parametrize("case", RECORDED["curves"], ids=lambda case: case["lr"]["name"])
 def test_rates_match_paddle(case):
     actual = curve(case["lr"], np.arange(len(case["rates"])), *RUN)
@@ -144,24 +150,29 @@ def test_the_five_are_the_presets_with_more_options(name, keys):
     assert {slot.dtype.name for slot in state.slots.values()} == {"uint16"}
 
 
-@pytest.mark.parametrize(
-    ("top", "lr", "message"),
-    [
-        ({"weight_deacy": 0.1}, {}, r"^weight_deacy \(0.1\) is ignored.*key is 'weight_decay'"),
-        ({"amsgrad": True}, {}, r"^amsgrad .* no effect.*real keys are .*beta1"),
-        ({"no_weight_decay_name": "norm"}, {}, "^no_weight_decay_name "),
-        ({"group_lr": True}, {}, "^group_lr "),
-        ({"clip_norm_global": 0.1}, {}, "^clip_norm_global .*clip_norm is given too"),
-        ({}, {"epochs": 600}, r"^lr.epochs \(600\).*argument epochs"),
-        ({}, {"end_lr": 0.01}, "^lr.end_lr "),
-        ({}, {"warmup_epoch": 1}, "^lr.warmup_epoch "),
-    ],
-)
-def test_an_ignored_key_warns_and_changes_nothing(top, lr, message):
-    rate = {"name": "DecayLearningRate", "learning_rate": 0.1}
-    clean = {"name": "Adam", "clip_norm": 1, "lr": rate}
+POLY = {"name": "DecayLearningRate", "learning_rate": 0.1}
+PIECEWISE = {"name": "Piecewise", "decay_epochs": [2], "values": [0.1, 0.01]}
+IDLE = [  # The optimizer, its schedule, and an idle key for the one or the other.
+    ("Adadelta", POLY, {"weight_deacy": 0.0}, {}),
+    ("Adadelta", POLY, {"momentum": 0.9}, {}),
+    ("Adam", POLY, {"group_lr": True}, {}),
+    ("Adam", POLY, {"training_step": "LA"}, {}),
+    ("Adam", POLY, {"clip_norm_global": 0.1}, {}),
+    ("AdamW", POLY, {}, {"epochs": 600}),
+    ("Adam", POLY, {}, {"step_each_epoch": 1254}),
+    ("Adam", POLY, {}, {"end_lr": 1e-7}),
+    ("Adam", PIECEWISE, {}, {"learning_rate": 0.001}),
+]
+
+
+@pytest.mark.parametrize(("name", "rate", "top", "lr"), IDLE)
+def test_an_idle_key_of_the_published_files_warns_and_changes_nothing(name, rate, top, lr):
+    clean = {"name": name, "clip_norm": 1, "lr": rate}
     noisy = {**clean, **top, "lr": {**rate, **lr}}
-    with pytest.warns(ConfigWarning, match=message) as caught:
+    (key,) = top | lr
+    with pytest.warns(ConfigWarning, match=f"{key} .* is ignored") as caught:
         optx.build_optimizer(noisy, *RUN)
     assert [warning.filename for warning in caught] == [__file__]
     assert optx.explain(noisy, *RUN).chain == optx.explain(clean, *RUN).chain
+    with pytest.raises(ConfigError, match=key):
+        optx.build_optimizer(noisy | {"name": "lion"}, *RUN)

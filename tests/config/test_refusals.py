@@ -1,5 +1,6 @@
 """What the schema refuses, and what it then says."""
 
+import numpy as np
 import pytest
 
 import optx
@@ -69,14 +70,39 @@ def lr(name, **keys):
             {"name": "torch.SGD", "maximize": True, "regularizer": {"name": "L1"}},
             "Optimizer.maximize is True; .*penalty in Optimizer.regularizer",
         ),
-        ({"pack": True, "state_dtype": "int8"}, "pack is True; 8-bit"),
         ({"name": None, "groups": {"head": {"lr": 1}}}, "^Optimizer.name is missing"),
         ({"accumulate": True}, "accumulate is True; give a whole number"),
         ({"accumulate": 0}, "accumulate is 0"),
         ({"accumulate": 2.5}, "accumulate is 2.5; give a whole number"),
         ({"kahan": True, "stochastic_rounding": True}, "keep one"),
         ({"shard_state": True}, "holds no mesh"),
-        ({"pack": True, "weight_decay": 0.1, "mask": "head"}, "pack is True; .*group"),
+        ({"name": "AdamW", "weight_decy": 0.1}, "weight_decy is 0.1; .*key is 'weight_decay'"),
+        ({"name": "Adadelta", "weight_deacy": 0.1}, "weight_deacy is 0.1"),
+        ({"name": "AdamW", "eps": 1e-6}, "eps is 1e-06; .*epsilon"),
+        ({"amsgrad": True}, "amsgrad is True; .*name: torch.Adam"),
+        ({"momentum": 0.9}, "momentum is 0.9; .*no such key"),
+        ({"amsgrad": None}, "amsgrad is None; .*no such key"),
+        (lr("Cosine", warmup_steps=100), "lr.warmup_steps is 100; .*'warmup_epoch'"),
+        (lr("DecayLearningRate", warmup_epoch=1), "lr.warmup_epoch is 1"),
+        ({"no_weight_decay_name": "norm", "weight_decay": 1}, "only for AdamW"),
+        ({"name": "AdamW", "weight_decay": "none"}, "weight_decay is None; the default is 0.01"),
+        ({"name": "AdamW", "regularizer": None}, "weight_decay is None; the default is 0.01"),
+        ({"name": "lars", "momentum": None}, "momentum is None; the default is 0.9"),
+        (lr("LinearWarmupCosine", warmup_steps=None), "warmup_steps is None; .* 5000"),
+        ({"skip_nonfinite": None}, "skip_nonfinite is None; give true or false"),
+        ({"groups": {"head": None}}, "groups.head is None; .*frozen"),
+        ({"groups": False}, "groups is False"),
+        ({"scale_by_path": {"head": None}}, "scale_by_path.head is None"),
+        (
+            {"name": "SGD", "clip_norm": 1, "clip_norm_global": 1},
+            "clip_norm_global is 1; .*keep one",
+        ),
+        (lr("torch.MultiStepLR", milestones=[30, 0]), "no comma inside a number"),
+        ({"lr": {"name": "Piecewise", "decay_epochs": [1], "values": [3, 2, 1]}}, "too many"),
+        ({"accumulate": "1e10"}, "accumulate is '1e10'; .*at most"),
+        ({"name": "torch.Muon", "ns_steps": "1e9"}, "ns_steps is '1e9'; .*at most 99"),
+        ({"name": "optax.contrib.muon", "ns_steps": 1e9}, "ns_steps is .*at most 99"),
+        ({"name": "optax.lbfgs", "memory_size": 1e9}, "memory_size is .*at most"),
         ({"groups": ["head"]}, "groups is .*give a mapping"),
         ({"groups": {"*/bias": 0.1}}, r"groups\['\*/bias'\] is 0.1; give a section"),
         ({"groups": {"head": {"beta1": 2}}}, "Optimizer.groups.head.beta1 is 2"),
@@ -102,3 +128,10 @@ def test_refusals(keys, message):
 def test_the_length_of_the_run(run, message):
     with pytest.raises(ConfigError, match=message):
         optx.build_optimizer({"name": "Adam"} | lr("Cosine"), *run)
+
+
+@pytest.mark.parametrize("keys", [{"state_dtype": "int8"}, {"weight_decay": 0.1, "mask": "a"}])
+def test_pack_refuses_at_init_what_depends_on_the_leaves(keys):
+    tx, _ = optx.build_optimizer({"name": "Adam", "lr": 0.1, "pack": True, **keys})
+    with pytest.raises(ValueError, match="pack"):
+        tx.init({"a": np.ones(4096, np.float32), "b": np.ones(4096, np.float32)})

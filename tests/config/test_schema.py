@@ -12,8 +12,9 @@ import pytest
 
 import optx
 from optx.compat import torch
-from optx.config import names
+from optx.config import ConfigError, names
 from tests.catalog import train
+from tests.config import pickled
 
 pytestmark = pytest.mark.filterwarnings("error::optx.config.ConfigWarning")
 
@@ -154,7 +155,7 @@ def test_any_optimizer_cycles_momentum_as_torch_does(keys, reference):
     tx = getattr(torch, reference)(torch.OneCycleLR(0.1, 0.5, 10))
     expected = train(tx, PARAMS, grads)[0]
     chex.assert_trees_all_close(train(optx.build_optimizer(config)[0], PARAMS, grads)[0], expected)
-    assert "torch.OneCycleLR.momentum" in str(optx.explain(config))
+    assert "momentum_of" in str(optx.explain(config))
 
 
 def test_metrics_has_the_rate_of_a_stock_optimizer():
@@ -188,12 +189,54 @@ def test_adabound_with_a_warm_up_uses_the_peak_as_its_base():
             [-0.5, -1.5, 1.5],
         ),
         ({"name": "optax.lars", "trust_ratio_mask": "false"}, [-0.5, -0.5, -0.5]),
-        ({"groups": {"default": None, "head": {}}}, [0, 0, -0.5]),
+        ({"groups": {"default": "frozen", "head": {}}}, [0, 0, -0.5]),
+        (
+            {"weight_decay": 1, "mask": "head", "groups": {"*/bias": {"mask": None}}},
+            [-1, -0.5, 1.5],
+        ),
+        ({"weight_decay": None, "momentum": "none", "accumulate": None}, [-0.5, -0.5, -0.5]),
         ({"pack": True, "clip_norm": 0.5, "groups": {"head": {"lr": 1}}}, [-0.25, -0.25, -0.5]),
     ],
 )
 def test_first_step(keys, expected):
     assert steps(SGD | keys)[0] == [expected]
+
+
+LEAVES = ["Dense_0/bias", "Dense_0/kernel", "LayerNorm_0/scale", "PosEmbed_0/table"]
+
+
+def exempt(words):
+    params = dict.fromkeys(LEAVES, np.ones((2, 2), np.float32))
+    config = {"name": "AdamW", "lr": 0.1, "no_weight_decay_name": words}
+    decayed = optx.explain(config, params=params).chain[0]["arguments"]["mask"]["leaves"]
+    return [i for i, path in enumerate(LEAVES) if path not in decayed]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("norm", [2]),
+        ("layer_norm pos_embed", [2, 3]),
+        ("bias, LayerNorm", [0, 2]),
+        ("dense_0.bias char_node_embed", [0]),
+    ],
+)
+def test_an_exempting_word_matches_in_any_spelling(words, expected):
+    assert exempt(words) == expected
+
+
+@pytest.mark.parametrize("words", ["bias nrom", "char_node_embed"])
+def test_a_word_that_exempts_nothing_is_refused(words):
+    with pytest.raises(ConfigError, match=f"{words.split()[-1]}.*no leaf's path holds it"):
+        exempt(words)
+
+
+def test_a_penalty_is_as_lazy_as_its_optimizer():
+    config = {"name": "paddle.Adam", "lazy_mode": True, "regularizer": {"name": "L1", "factor": 1}}
+    tx, table = optx.build_optimizer(config)[0], jnp.ones((2, 1))
+    rows = optx.IndexedSlices(jnp.ones((1, 1)), jnp.array([1]), table.shape)
+    updates, _ = jax.jit(tx.update)(rows, tx.init(table), table)
+    np.testing.assert_allclose(optax.apply_updates(table, updates), [[1], [0.999]], rtol=1e-6)
 
 
 def test_arguments_of_the_matrix_presets():
@@ -212,7 +255,7 @@ def test_sign_decay():
 
 
 def test_frozen_leaves_reach_no_clip_check_or_buffer():
-    config = SGD | {"groups": {"body/*": None}, "clip_norm_global": 1, "skip_nonfinite": True}
+    config = SGD | {"groups": {"body/*": "frozen"}, "clip_norm_global": 1, "skip_nonfinite": True}
     grads = {"body": {"bias": NAN, "kernel": np.float32([100])}, "head": np.float32([4])}
     history, state = steps(config | {"accumulate": 2}, grads, grads)
     assert history == [[0, 0, 0], [0, 0, -0.5]]
@@ -264,3 +307,12 @@ def test_what_is_built_is_a_value():
     rate["init_value"] = 2
     tx, schedule = pickle.loads(pickle.dumps(built))
     assert (tx, schedule) == built and schedule(0) == 1
+
+
+@pytest.mark.parametrize("name", pickled.CONFIGS)
+def test_a_released_pickle_goes_on_even_if_its_config_is_now_refused(name):
+    saved = pickle.loads(pickled.FILE.read_bytes())[name]
+    tx, rate, state = pickle.loads(saved["run"])
+    update, _ = jax.jit(tx.update)(pickled.PARAMS, state, pickled.PARAMS)
+    chex.assert_trees_all_close(update, saved["update"], rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(jax.vmap(rate))(np.arange(8)), saved["rates"], rtol=1e-6)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
+from ruamel.yaml import YAML
 
 import optx
 
@@ -31,6 +31,6 @@ def test_code_blocks(page, monkeypatch):
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
         elif language == "yaml":
-            optx.build_optimizer(yaml.safe_load(code), epochs=100, step_each_epoch=100)
+            optx.build_optimizer(YAML(typ="safe").load(code), epochs=100, step_each_epoch=100)
         elif language == "sh" and "-m venv" not in code:  # .ci/run runs those that install.
             subprocess.run(["sh", "-ec", code], check=True)

@@ -39,7 +39,6 @@ UNEXPLAINED = {
     "clip",
     "clip_by_norm",
     "eval_params",
-    "explain",
     "muon",
     "scale",
     "scale_by_adam",

@@ -1,15 +1,17 @@
 """A described chain as lines of text."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from optx.config.explaining.stages import Stage
 
 
-def chain_lines(chain: list[dict[str, Any]], indent: str) -> Iterator[str]:
+def chain_lines(chain: list[Stage], indent: str) -> Iterator[str]:
+    """Each stage, numbered, with its arguments below it."""
     for number, stage in enumerate(chain, 1):
         yield from _call_lines(f"{number}. ", stage, indent, indent + "     ")
 
 
-def _call_lines(label: str, data: dict[str, Any], indent: str, inner: str) -> Iterator[str]:
+def _call_lines(label: str, data: Stage, indent: str, inner: str) -> Iterator[str]:
     yield f"{indent}{label}{data['name']}"
     for key, value in data["arguments"].items():
         if key == "tx":
@@ -36,11 +38,11 @@ def _call_lines(label: str, data: dict[str, Any], indent: str, inner: str) -> It
         yield from chain_lines(group["chain"] or [], inner + "  ")
 
 
-def _is_call(value: Any) -> bool:
+def _is_call(value: object) -> bool:
     return isinstance(value, dict) and "arguments" in value
 
 
-def _leaf_lines(data: dict[str, Any], indent: str) -> Iterator[str]:
+def _leaf_lines(data: Stage, indent: str) -> Iterator[str]:
     if "leaves" in data:
         yield f"{indent}leaves ({len(data['leaves'])}):"
         yield from (f"{indent}  {path}" for path in data["leaves"])

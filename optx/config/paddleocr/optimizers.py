@@ -4,32 +4,29 @@ Each gives the numbers of its namesake in `compat.paddle`. Those keep to Paddle'
 these go to the same rules directly, to offer `mask`, `lazy` and `state_dtype` as well.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
-
 from optx import engine, wrappers
 from optx.base import masks
-from optx.base.checks import ScalarOrSchedule
-from optx.base.values import Transformation
+from optx.base.checks import ScalarOrSchedule, StateDtype
+from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
 from optx.engine.transform import Decay
 
 
+@transformation
 def Momentum(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule,
     weight_decay: ScalarOrSchedule | None = None,
     mask: masks.Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: StateDtype = None,
 ) -> Transformation:
     """Heavy-ball momentum, with the rate outside the velocity."""
     rule = shared_rules.momentum(momentum)
     return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
+@transformation
 def Adam(
     learning_rate: ScalarOrSchedule,
     beta1: ScalarOrSchedule = 0.9,
@@ -38,13 +35,14 @@ def Adam(
     weight_decay: ScalarOrSchedule | None = None,
     mask: masks.Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adam, with the decay added to the gradient."""
     rule = shared_rules.paddle_adam(beta1, beta2, epsilon)
     return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
+@transformation
 def AdamW(
     learning_rate: ScalarOrSchedule,
     beta1: ScalarOrSchedule = 0.9,
@@ -54,7 +52,7 @@ def AdamW(
     multi_precision: bool = False,
     mask: masks.Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adam with decoupled decay. `kahan` stands in for the master weights of `multi_precision`."""
     rule = shared_rules.paddle_adam(beta1, beta2, epsilon)
@@ -62,6 +60,7 @@ def AdamW(
     return wrappers.kahan(tx) if multi_precision else tx
 
 
+@transformation
 def Adadelta(
     learning_rate: ScalarOrSchedule,
     epsilon: ScalarOrSchedule = 1e-8,
@@ -69,13 +68,14 @@ def Adadelta(
     weight_decay: ScalarOrSchedule | None = None,
     mask: masks.Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adadelta, times the rate."""
     rule = shared_rules.adadelta(rho, epsilon)
     return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
+@transformation
 def RMSProp(
     learning_rate: ScalarOrSchedule,
     momentum: ScalarOrSchedule = 0.0,
@@ -84,7 +84,7 @@ def RMSProp(
     weight_decay: ScalarOrSchedule | None = None,
     mask: masks.Mask | None = None,
     lazy: bool = False,
-    state_dtype: Any = None,
+    state_dtype: StateDtype = None,
 ) -> Transformation:
     """RMSProp, with epsilon inside the root and the rate inside the velocity."""
     rule = shared_rules.rmsprop(rho, epsilon, momentum)
@@ -94,26 +94,13 @@ def RMSProp(
 OPTIMIZERS = (Adam, AdamW, Momentum, Adadelta, RMSProp)
 
 
-def all_but(
-    no_weight_decay_name: Sequence[str], one_dim_param_no_weight_decay: bool
-) -> Callable[[Any], Any]:
-    """A mask that exempts leaves whose dotted path holds one of the words, and perhaps vectors."""
-
-    def decays(path: str, leaf: Any) -> bool:
-        dotted = path.replace("/", ".")
-        named = any(word in dotted or word in path for word in no_weight_decay_name)
-        return not (named or (one_dim_param_no_weight_decay and np.ndim(leaf) == 1))
-
-    return masks.mask_where(decays)
-
-
 def _optimizer(
     rule: engine.Rule,
-    rate: Any,
-    wd: Any,
-    mask: Any,
+    rate: ScalarOrSchedule,
+    wd: ScalarOrSchedule | None,
+    mask: masks.Mask | None,
     lazy: bool,
-    dtype: Any,
+    dtype: StateDtype,
     decay: Decay = "coupled",
 ) -> Transformation:
     return engine.optimizer(

@@ -3,27 +3,31 @@
 import jax.numpy as jnp
 from jax import Array
 
-from optx.base import checks
+from optx.base import checks, values
 from optx.compat import curves
 from optx.config import calls
-from optx.config.calls import Call
-from optx.config.files import EMA_KEYS, Document
+from optx.config.documents import EMA_KEYS, Document
 from optx.config.names import Target
 from optx.config.sections import Entry, Run, Section
 
 _EARLY_STEPS = 64  # By then a rising decay has either settled or forgotten the start.
 
 
-def ema_decay(document: Document, run: Run) -> Call | None:
+def ema_decay(document: Document, run: Run) -> checks.Schedule | None:
     """The schedule that the file's `Global` section asks for, if it turns the average on."""
-    switch = document.get("Global", "use_ema") and document.setting("use_ema")
+    if not any(document.get("Global", key) is not None for key in ("use_ema", *EMA_KEYS)):
+        return None
+    switch = document.setting("use_ema")
+    given = {key: entry for key in EMA_KEYS if (entry := document.setting(key))}
+    if given and switch is None:
+        raise next(iter(given.values())).refusal("add use_ema: true beside it, or remove it")
     if not (switch and switch.flag()):
         return None
-    given = {key: document.setting(key) for key in EMA_KEYS}
-    section = Section(Entry("Global", {}), {key: entry for key, entry in given.items() if entry})
+    section = Section(Entry("Global", {}), given)
     return calls.call(Target("paddleocr.ModelEMA", ModelEMA), section, run)
 
 
+@values.schedule
 def ModelEMA(
     ema_decay: float = 0.9998, ema_decay_type: str = "threshold", ema_gamma: float = 2000
 ) -> checks.Schedule:

@@ -7,31 +7,32 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from optx.base import checks
+from optx.base.values import Value, schedule
 from optx.compat import curves
 from optx.config.sections import Run
 
 _POSITIVE = "(0, inf)"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Curve:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Curve(Value):
     """A schedule: a straight warm-up from `start` to `peak`, then `shape` counting from 0."""
 
-    shape: Callable[[Array], Any]
+    shape: Callable[[Array], ArrayLike]
     peak: float
-    in_steps: dict[str, Any]
+    in_steps: dict[str, object]
     """What the section's epochs came to."""
     warmup: float = 0
     start: float = 0.0
     offset: float = 0
 
-    def __call__(self, step: Any) -> Array:
+    def __call__(self, step: ArrayLike) -> Array:
         t = jnp.asarray(step, float) + self.offset
         rate = jnp.full_like(t, self.shape(jnp.maximum(t - self.warmup, 0)))
         if not self.warmup:
@@ -41,15 +42,14 @@ class Curve:
         )
 
 
-def Const(
-    run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: int = -1
-) -> Curve | float:
-    """One rate. Without warm-up it stays a number, as a few of Optax's optimizers require."""
+@schedule
+def Const(run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: int = -1) -> Curve:
+    """One rate."""
     rate = _number("learning_rate", learning_rate)
-    curve = _curve(lambda s: rate, rate, _warmup(run, warmup_epoch), last_epoch)
-    return curve if curve.warmup else rate
+    return _curve(lambda s: rate, rate, _warmup(run, warmup_epoch), last_epoch)
 
 
+@schedule
 def Cosine(run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: int = -1) -> Curve:
     """Half a cosine down to 0 over the run, and up again after it."""
     rate, total = _number("learning_rate", learning_rate), run.total()
@@ -57,6 +57,7 @@ def Cosine(run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: 
     return _curve(lambda s: _cosine(rate, 0, s, total), rate, warmup, last_epoch, decay_steps=total)
 
 
+@schedule
 def LinearWarmupCosine(
     run: Run,
     learning_rate: float,
@@ -76,6 +77,7 @@ def LinearWarmupCosine(
     return dataclasses.replace(curve, start=start_lr)
 
 
+@schedule
 def CyclicalCosine(
     run: Run, learning_rate: float, cycle: float, warmup_epoch: float = 0, last_epoch: int = -1
 ) -> Curve:
@@ -93,6 +95,7 @@ def CyclicalCosine(
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, cycle_steps=period)
 
 
+@schedule
 def TwoStepCosine(
     run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: int = -1
 ) -> Curve:
@@ -105,6 +108,7 @@ def TwoStepCosine(
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, decay_steps=[first, total])
 
 
+@schedule
 def Linear(
     run: Run,
     learning_rate: float,
@@ -123,11 +127,13 @@ def Linear(
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, decay_steps=total)
 
 
+@schedule
 def DecayLearningRate(run: Run, learning_rate: float, factor: float = 0.9) -> Curve:
     """`Linear` down to 0, with `factor` as the power."""
     return Linear(run, learning_rate, power=_number("factor", factor, _POSITIVE))
 
 
+@schedule
 def Piecewise(
     run: Run,
     decay_epochs: Sequence[float],
@@ -135,23 +141,22 @@ def Piecewise(
     warmup_epoch: float = 0,
     last_epoch: int = -1,
 ) -> Curve:
-    """The value for the first boundary still ahead, and the last value after them all."""
+    """The next of `values` from each boundary on."""
     marks = [math.ceil(run.steps(epoch)) for epoch in _numbers("decay_epochs", decay_epochs)]
     rates = _numbers("values", values)
-    if len(rates) <= len(marks):
+    if len(rates) != len(marks) + 1:
         raise ValueError(
-            f"values is {values}, too few for the {len(marks)} decay_epochs {decay_epochs}; "
-            f"give {len(marks) + 1} values, or drop a boundary."
+            f"values is {values}, too {'few' if len(rates) <= len(marks) else 'many'} for the "
+            f"{len(marks)} decay_epochs {decay_epochs}; give {len(marks) + 1} values."
         )
-    levels = [*rates[: len(marks)], rates[-1]]
-    passed = list(itertools.accumulate(map(float, marks), max))
 
     def shape(s: Array) -> Array:
-        return curves.level(s, passed, levels)
+        return curves.level(s, list(map(float, marks)), rates)
 
     return _curve(shape, rates[0], _warmup(run, warmup_epoch), last_epoch, boundary_steps=marks)
 
 
+@schedule
 def MultiStepDecay(
     run: Run,
     learning_rate: float,
@@ -170,6 +175,7 @@ def MultiStepDecay(
     return Piecewise(run, milestones, values, warmup_epoch, last_epoch)
 
 
+@schedule
 def Step(
     run: Run,
     learning_rate: float,
@@ -190,6 +196,7 @@ def Step(
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, period_steps=period)
 
 
+@schedule
 def OneCycle(
     run: Run,
     max_lr: float,
@@ -216,26 +223,20 @@ def OneCycle(
     return _curve(shape, peak, _warmup(run, warmup_epoch), last_epoch, phase_end_steps=ends)
 
 
-class Penalty(NamedTuple):
-    """What a `regularizer` section asks for."""
-
-    order: int
-    strength: float | Curve
+def L1(factor: float = 0.0) -> float:
+    """The strength of the penalty factor·sign(p)."""
+    return _number("factor", factor)
 
 
-def L1(factor: float = 0.0) -> Penalty:
-    """factor·sign(p)."""
-    return Penalty(1, _number("factor", factor))
+def L2(factor: float = 0.0) -> float:
+    """The strength of the penalty factor·p."""
+    return _number("factor", factor)
 
 
-def L2(factor: float = 0.0) -> Penalty:
-    """factor·p."""
-    return Penalty(2, _number("factor", factor))
-
-
+@schedule
 def CosineL2(
     run: Run, factor: float = 5e-5, end_factor: float = 0.0, warmup_epoch: float = 0
-) -> Penalty:
+) -> Curve:
     """`L2` whose factor holds through the warm-up, then falls to `end_factor` by the run's end."""
     start, end = _number("factor", factor), _number("end_factor", end_factor)
     total, warmup = run.total(), _warmup(run, warmup_epoch)
@@ -245,7 +246,7 @@ def CosineL2(
         return _cosine(start, end, jnp.minimum(s, length), length)
 
     curve = _curve(shape, start, warmup, decay_steps=length)
-    return Penalty(2, dataclasses.replace(curve, start=start))
+    return dataclasses.replace(curve, start=start)
 
 
 SCHEDULES = (
@@ -265,7 +266,11 @@ REGULARIZERS = (L1, L2, CosineL2)
 
 
 def _curve(
-    shape: Callable[[Array], Any], peak: float, warmup: int, last_epoch: int = -1, **in_steps: Any
+    shape: Callable[[Array], ArrayLike],
+    peak: float,
+    warmup: int,
+    last_epoch: int = -1,
+    **in_steps: object,
 ) -> Curve:
     offset = checks.whole("last_epoch", last_epoch, least=-1) + 1.0
     return Curve(shape, peak, {"warmup_steps": warmup, **in_steps}, float(warmup), offset=offset)
@@ -280,7 +285,7 @@ def _cosine(start: float, end: float, step: Array, length: float) -> Array:
     return end + (start - end) * jnp.sin(jnp.pi / 2 * (float(length) - step) / float(length)) ** 2
 
 
-def _number(name: str, value: Any, interval: str = "[0, inf)") -> float:
+def _number(name: str, value: float, interval: str = "[0, inf)") -> float:
     return float(checks.number(name, value, interval))
 
 

@@ -1,0 +1,134 @@
+"""The whole section: an optimizer or its groups, and the wrappers around them."""
+
+import warnings
+
+from optx import pieces, wrappers
+from optx.base import values
+from optx.base.checks import Schedule
+from optx.base.values import Transformation
+from optx.config import calls, dialects, documents, groups, names, optimizers, strays, wrapping
+from optx.config.documents import Config, Document
+from optx.config.optimizers import Built
+from optx.config.paddleocr import averaging
+from optx.config.sections import ConfigWarning, Entry, Run, Section
+
+_WRAPPERS: tuple[wrapping.Wrapper, ...] = (  # From the inside out.
+    wrappers.log_norms,
+    wrappers.kahan,
+    wrappers.stochastic_rounding,
+    wrappers.average_weights,
+    wrappers.skip_nonfinite,
+    wrappers.skip_spikes,
+    wrappers.accumulate,
+)
+TOP_KEYS = ("groups", "scale_by_path", *(wrapper.__name__ for wrapper in _WRAPPERS))
+
+
+def build_optimizer(
+    config: Config, epochs: int | None = None, step_each_epoch: int | None = None
+) -> tuple[Transformation, Schedule]:
+    """Build the optimizer that a config describes.
+
+    Use it to keep a recipe in a file, or to train with one of PaddleOCR's published configs. The
+    wrappers that a config names always nest in the right order. To see what was built, call
+    `explain`.
+
+    Args:
+        config: A mapping, which is never modified, or the path of a YAML, JSON or TOML file. It is
+            the optimizer section alone, or a whole file with an `Optimizer` section.
+        epochs: The length of training, for a schedule that spans it. The default is the file's
+            `Global.epoch_num`.
+        step_each_epoch: Optimizer steps in an epoch, for a schedule that counts in epochs. Under
+            `accumulate`, a step is a window.
+
+    Returns:
+        The transformation, and its learning rate as a function of the 0-based step. With `groups`,
+        that is the rate of the leaves that no pattern takes, or else of the first unfrozen group.
+
+    Raises:
+        ConfigError: If a key is unknown, misplaced or ambiguous, or its value is wrong. This
+            `ValueError` gives the key's path, its value and the remedy.
+
+    Examples:
+        >>> import optx
+        >>> lr = {"name": "Cosine", "learning_rate": 0.5, "warmup_epoch": 1}
+        >>> tx, schedule = optx.build_optimizer({"name": "Adam", "lr": lr}, 10, 100)
+        >>> [round(float(schedule(step)), 3) for step in (0, 50, 100, 600)]
+        [0.0, 0.25, 0.5, 0.25]
+    """
+    document = documents.read(config)
+    built, run = build(document, epochs, step_each_epoch)
+    for message in run.warnings:
+        warnings.warn(message, ConfigWarning, stacklevel=2)
+    tx, rate = built.tx, calls.as_schedule(built.rate.value)
+    rate = rate if isinstance(rate, values.Value) else values.ScheduleValue(rate)
+    # Some of a config's parts can't be imported by name, so the config itself is the call.
+    recipe = (document.essentials(), run.epochs, run.step_each_epoch)
+    vars(tx)["call"] = values.Call(optimizer_of, recipe, {})
+    vars(rate)["call"] = values.Call(rate_of, recipe, {})
+    return tx, rate
+
+
+def optimizer_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Transformation:
+    """Return the first result of `build_optimizer`, which prints and pickles as this call."""
+    return build_optimizer(config, epochs, step_each_epoch)[0]
+
+
+def rate_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Schedule:
+    """Return the second result of `build_optimizer`, which prints and pickles as this call."""
+    return build_optimizer(config, epochs, step_each_epoch)[1]
+
+
+def build(document: Document, epochs: int | None, step_each_epoch: int | None) -> tuple[Built, Run]:
+    """What `document` describes, and the run with its rates and warnings."""
+    run = run_of(epochs, step_each_epoch, document.setting("epoch_num") if epochs is None else None)
+    dialects.check(document)
+    strays.check(document, (*optimizers.KEYS, *TOP_KEYS))
+
+    section = document.section.section()
+    outer = _take_wrappers(section, document, run)
+    listed, factors = section.take("groups"), section.take("scale_by_path")
+    if listed is None or listed.value in ({}, []):
+        (tx, rate), frozen = optimizers.optimizer(section, run, TOP_KEYS), {}
+    else:
+        front, each = optimizers.clip(section, run), groups.read(listed, section, run, TOP_KEYS)
+        tx, rate = groups.joined(each).after(front)
+        frozen = {key: group is None for key, group in each.items()}
+    if factors:
+        own = Section(factors, {"factors": factors})
+        tx = pieces.chain(tx, calls.call(names.own(pieces.scale_by_path), own, run))
+        wrapping.check_init(tx, factors, "use groups, each with its own lr, instead")
+    for wrapper, entry in outer.items():
+        tx = wrapping.wrapped(tx, wrapper, entry, run)
+    if any(frozen.values()):
+        tx = groups.without_frozen(tx, frozen)
+    return Built(tx, rate), run
+
+
+def _take_wrappers(
+    section: Section, document: Document, run: Run
+) -> dict[wrapping.Wrapper, Entry | None]:
+    if entry := section.take("shard_state"):
+        raise entry.refusal("a config holds no mesh, so call optx.shard_state on the result")
+    entries = {wrapper: wrapping.take(section, wrapper) for wrapper in _WRAPPERS}
+    if (entry := entries[wrappers.kahan]) and entries[wrappers.stochastic_rounding]:
+        raise entry.refusal("stochastic_rounding is on too, and weights are rounded once; keep one")
+    if decay := averaging.ema_decay(document, run):
+        if entry := entries[wrappers.average_weights]:
+            raise entry.refusal("Global.use_ema is on too; keep one")
+        entries[wrappers.average_weights] = Entry("Global.use_ema", decay)
+    return entries
+
+
+def run_of(epochs: int | None, step_each_epoch: int | None, epoch_num: Entry | None = None) -> Run:
+    """The checked length of training. A file's `epoch_num` stands in for `epochs`."""
+    length = epoch_num or documents.copied(Entry("epochs", epochs))
+    per_epoch = documents.copied(Entry("step_each_epoch", step_each_epoch))
+    run = Run(_count(length), _count(per_epoch))
+    if (run.epochs or 1) * (run.step_each_epoch or 1) >= 2**31:
+        raise per_epoch.refusal(f"with {run.epochs} epochs that overflows the 32-bit step count")
+    return run
+
+
+def _count(entry: Entry) -> int | None:
+    return None if entry.value is None else entry.whole(least=1)

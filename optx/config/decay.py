@@ -1,0 +1,101 @@
+"""A section's weight decay: arguments of its optimizer, or a penalty that goes before it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from optx import pieces
+from optx.base.checks import ScalarOrSchedule
+from optx.base.values import Transformation
+from optx.config import calls, masks, names
+from optx.config.learning_rates import check_takes_schedule
+from optx.config.names import Target
+from optx.config.sections import Data, Entry, Run, Section
+
+KEYS = ("weight_decay", "regularizer")
+EXEMPTION_KEYS = ("no_weight_decay_name", "one_dim_param_no_weight_decay")
+_GRADIENT_STAGES = ("maximize", "clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor")
+
+
+class Penalty(NamedTuple):
+    """An L1 penalty, or an L2 penalty for an optimizer that has no decay of its own."""
+
+    source: Entry
+    is_l1: bool
+    strength: ScalarOrSchedule
+    mask: masks.MaskFunction | None
+
+    def piece(self, optimizer: Target, arguments: Mapping[str, Data], run: Run) -> Transformation:
+        """The piece to put before an optimizer that was called with `arguments`."""
+        for key in filter(arguments.get, _GRADIENT_STAGES):
+            place = Entry(self.source.path.rpartition(".")[0], None).child(key, arguments[key])
+            raise place.refusal(
+                f"{optimizer.name} would apply that to the penalty in {self.source.path} as well. "
+                "Remove one of the two; clip_norm and clip_norm_global act before a penalty"
+            )
+        target = names.own(pieces.add_l1_decay if self.is_l1 else pieces.add_decayed_weights)
+        lazy = bool(arguments.get("lazy") or arguments.get("lazy_mode"))
+        given = {"weight_decay": self.strength, "mask": self.mask, "lazy": lazy}
+        return calls.call(target, Section(self.source), run, given)
+
+
+def read(target: Target, section: Section, run: Run) -> tuple[Penalty | None, dict[str, Data]]:
+    """The penalty, if one is needed, and the arguments of `target` that the decay decides."""
+    own, is_regularizer = target.parameters.get("weight_decay"), "regularizer" in section.entries
+    given: dict[str, Data] = {}
+    if entry := section.take(*KEYS):
+        if is_regularizer:
+            is_l1, strength = _regularizer(entry, run)
+        else:
+            is_l1, strength = False, calls.schedule(entry, run)
+        if is_l1 and target.name == "paddleocr.AdamW":
+            raise entry.refusal(
+                "AdamW takes only L2 and CosineL2, as its decoupled decay; use Adam"
+            )
+        if is_l1 or own is None:
+            return Penalty(entry, is_l1, strength, _mask(target, section)), {}
+        if callable(strength):
+            check_takes_schedule(target, "weight_decay", entry)
+        given["weight_decay"] = strength
+    elif own and "regularizer" in section.nulls:
+        calls.check_null(section.source.child("weight_decay"), own)
+
+    if key := _mask_key(target):
+        if mask := _mask(target, section):
+            given[key] = mask
+    elif own is None and _mask(target, section):
+        raise section.missing("weight_decay", "a mask or an exemption needs a decay to act on")
+    else:
+        for masking in filter(None, map(section.take, ("mask", *EXEMPTION_KEYS))):
+            raise masking.refusal(
+                f"{target.name} decays every leaf. Put the exempt ones in a group, as in "
+                "groups: {'*/bias': {weight_decay: 0}}"
+            )
+    return None, given
+
+
+def _regularizer(entry: Entry, run: Run) -> tuple[bool, ScalarOrSchedule]:
+    section = entry.section()
+    name = section.take("name")
+    if name is None:
+        raise section.missing("name", "choose from L1, L2, CosineL2")
+    target = names.resolve(name, "regularizer")
+    return target.name == "paddleocr.L1", calls.call(target, section, run)
+
+
+def _mask_key(target: Target) -> str | None:
+    return next((key for key in ("mask", "weight_decay_mask") if key in target.parameters), None)
+
+
+def _mask(target: Target, section: Section) -> masks.MaskFunction | None:
+    """The leaves to decay, from `mask` or from PaddleOCR's two exemptions."""
+    patterns, (words, vectors) = section.take("mask"), map(section.take, EXEMPTION_KEYS)
+    exempt = " ".join(words.texts()).replace(",", " ").split() if words else []
+    no_vectors = bool(vectors and vectors.flag())
+    exemption = words if exempt else vectors if no_vectors else None
+    if exemption is None:
+        return masks.only(patterns.texts()) if patterns else None
+    if target.family == "paddleocr" and target.name != "paddleocr.AdamW":
+        raise exemption.refusal("PaddleOCR reads that only for AdamW; remove it, or give a mask")
+    if patterns:
+        raise patterns.refusal(f"{exemption.path} is given too; keep one or the other")
+    return masks.all_but(exempt, no_vectors)

@@ -1,0 +1,168 @@
+"""A transformation's calls as plain data."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import optax
+
+from optx import pieces, wrappers
+from optx.arrays.numerics import is_inexact
+from optx.base import masks, trees
+from optx.base.checks import ScalarOrSchedule
+from optx.base.types import Params
+from optx.base.values import Call, Value
+from optx.config import documents, groups, names
+from optx.config.build import build, optimizer_of
+from optx.config.paddleocr.schedules import Curve
+from optx.config.sections import Data
+from optx.model import matrices
+from optx.pieces.scaling import record_rate
+from optx.wrappers.grouping import DEFAULT, group_name
+
+Stage = dict[str, Data]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Reads a transformation, or one of its groups, and notes the learning rates that it meets."""
+
+    params: Params = None
+    as_config: bool = False
+    """Whether to use a config's names, and to list a wrapper's stages after it, not inside it."""
+    group: str = ""
+    rates: dict[str, ScalarOrSchedule] = dataclasses.field(default_factory=dict)
+
+    def chain(self, tx: optax.GradientTransformation) -> list[Stage]:
+        """The stages of `tx`, in the order that a gradient meets them."""
+        call = tx.call if isinstance(tx, Value) else None
+        if call is None:
+            library = getattr(tx.update, "__module__", "").partition(".")[0]
+            return [{"name": f"{library}.{_kind(tx.update)} (arguments unknown)", "arguments": {}}]
+        if call.function is optimizer_of:
+            config, epochs, step_each_epoch = call.args
+            return self.chain(build(documents.read(config), epochs, step_each_epoch)[0].tx)
+        if call.function is groups.without_frozen:
+            return self.chain(call.arguments["tx"])
+        if call.function is record_rate:
+            return []
+        if call.function is pieces.chain:
+            return [stage for inner in call.args for stage in self.chain(inner)]
+        if call.function is wrappers.groups:
+            return [{"name": call.name, "arguments": {}, "groups": self._groups(**call.arguments)}]
+        self._note_rates(call)
+        stage = self._call(call)
+        if "matrices" in call.arguments and self.params is not None:
+            stage |= _treatments(call, self.params)
+        return [stage, *stage["arguments"].pop("tx", ())] if self.as_config else [stage]
+
+    def data(self, value: object) -> Data:
+        """An argument as JSON can hold it."""
+        if isinstance(value, optax.GradientTransformation):
+            stages = self.chain(value)
+            return stages[0] if len(stages) == 1 else stages
+        if isinstance(value, Value) and value.call:
+            extra = {"in_steps": self.data(value.in_steps)} if isinstance(value, Curve) else {}
+            return self._call(value.call) | extra
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return self.data(value.tolist())
+        if isinstance(value, list | tuple):
+            return [self.data(item) for item in value]
+        if isinstance(value, Mapping):
+            return {str(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, float) and math.isfinite(value):
+            return int(value) if value.is_integer() and abs(value) < 2**53 else value
+        if value is None or isinstance(value, int | str):
+            return value
+        return getattr(value, "__name__", str(value))
+
+    def _call(self, call: Call) -> Stage:
+        arguments = {k: self._argument(k, x) for k, x in call.arguments.items() if k != "run"}
+        return {"name": self._name(call), "arguments": arguments}
+
+    def _name(self, call: Call) -> str:
+        is_a_configs_own = call.function.__module__.startswith(("optx.config.", "optax."))
+        listed = names.listed_as(call.function) if self.as_config or is_a_configs_own else None
+        return listed or (call.function.__name__ if is_a_configs_own else call.name)
+
+    def _argument(self, key: str, value: Data) -> Data:
+        if key == "tx":
+            return self.chain(value)
+        if value is None or isinstance(value, bool):
+            return value
+        if key.endswith("mask"):
+            return self._mask(value)
+        if key == "tuned_on":
+            return f"a model of {parameter_count(value):,} parameters"
+        if key == "matrices" and not isinstance(value, dict):
+            return type(value).__name__
+        if key in names.RATE_KEYS and callable(value) and not isinstance(value, Value):
+            return {"name": _kind(value), "arguments": {}}
+        return self.data(value)
+
+    def _mask(self, mask: masks.Mask) -> Stage:
+        if isinstance(mask, Value) and mask.call:
+            stage = self._call(mask.call)
+        elif masks.is_patterns(mask):
+            patterns = list(masks.as_patterns("mask", mask))
+            stage = {"name": "only", "arguments": {"patterns": patterns}}
+        else:
+            stage = {"name": "only", "arguments": {"chosen_by": _kind(mask)}}
+        if self.params is not None:
+            stage["leaves"] = _paths(self.params, masks.selected(mask, self.params))
+        return stage
+
+    def _groups(self, transforms: Mapping[masks.Patterns, Data], default: Data) -> list[Stage]:
+        chosen = {group_name(key): tx for key, tx in transforms.items()}
+        if default is None or isinstance(default, optax.GradientTransformation):
+            chosen[DEFAULT] = default
+        found = []
+        for name, tx in chosen.items():
+            own = None if self.params is None else groups.members(transforms, {name}, self.params)
+            reader = dataclasses.replace(self, params=own, group=f"{self.group}{name}: ")
+            group: Stage = {"pattern": name, "chain": tx and reader.chain(tx)}
+            found.append(group if self.params is None else group | {"leaves": _paths(own)})
+        return found
+
+    def _note_rates(self, call: Call) -> None:
+        for key, rate in call.arguments.items():
+            if key in (*names.RATE_KEYS, "adam_learning_rate") and rate is not None:
+                label = (
+                    self.group + self._name(call) + ("" if key in names.RATE_KEYS else f".{key}")
+                )
+                self.rates[f"{label} ({len(self.rates) + 1})" if label in self.rates else label] = (
+                    rate
+                )
+
+
+def parameter_count(params: Params) -> int:
+    """How many numbers `params` hold that could be trained."""
+    return sum(math.prod(np.shape(x)) for x in jax.tree.leaves(params) if is_inexact(x))
+
+
+def _treatments(call: Call, params: Params) -> Stage:
+    arguments = call.arguments
+    rule = arguments.get("rule")  # The named matrix optimizers all have a rule for other leaves.
+    if (rule is not None and rule.scope != "matrix") or call.name == "optx.adamw":
+        return {}
+    texts = matrices.describe(
+        params,
+        stacked=arguments["stacked"],
+        matrices=arguments["matrices"],
+        others=rule is None or rule.otherwise is not None,
+    )
+    pairs = zip(trees.flatten(params).paths, texts, strict=True)
+    return {"treatments": {path: text for path, text in pairs if text}}
+
+
+def _paths(params: Params, taken: list[bool] | None = None) -> list[str]:
+    paths, leaves, _ = trees.flatten(params)
+    return [p for i, p in enumerate(paths) if is_inexact(leaves[i]) and (not taken or taken[i])]
+
+
+def _kind(value: object) -> str:
+    """What to call a function or a tree that has no call to show."""
+    name = getattr(value, "__qualname__", type(value).__name__)
+    return name.rpartition(".")[2] if name.endswith("<lambda>") else name.partition(".")[0]

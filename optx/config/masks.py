@@ -1,0 +1,61 @@
+"""A config's masks, as functions of the parameters, which Optax's optimizers take too."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from optx.base import masks, trees, values
+from optx.base.types import Params, Tree
+from optx.config.sections import Entry
+
+MaskFunction: TypeAlias = Callable[[Params], Tree]
+
+# Recipes carry these from model to model, PaddleOCR's published ones among them.
+_CUSTOMARY_WORDS = re.compile(r"bias|(layer_?)?norm|\w*(pos|node)_embed")
+
+_explainable = values.schedule  # It makes a value of any function of one argument.
+
+
+@_explainable
+def only(patterns: Sequence[str]) -> MaskFunction:
+    """The leaves that `patterns` match."""
+
+    def mask(params: Params) -> Tree:
+        paths, leaves, treedef = trees.flatten(params)
+        pairs = zip(masks.matches("mask", patterns, paths), leaves, strict=True)
+        return treedef.unflatten([None if leaf is None else hit for hit, leaf in pairs])
+
+    return mask
+
+
+@_explainable
+def all_but(
+    no_weight_decay_name: Sequence[str], one_dim_param_no_weight_decay: bool
+) -> MaskFunction:
+    """All leaves but those whose path holds one of the words, and perhaps but vectors."""
+    words, vectors = no_weight_decay_name, one_dim_param_no_weight_decay
+
+    def decays(path: str, leaf: Tree) -> bool:
+        return not (any(_holds(path, word) for word in words) or (vectors and np.ndim(leaf) == 1))
+
+    def mask(params: Params) -> Tree:
+        paths = trees.flatten(params).paths
+        absent = [word for word in words if paths and not any(_holds(p, word) for p in paths)]
+        exempts_nothing = len(absent) == len(words) and not vectors
+        for word in absent:
+            if exempts_nothing or not _CUSTOMARY_WORDS.fullmatch(word.lower()):
+                raise Entry("A word of no_weight_decay_name", word).refusal(
+                    "no leaf's path holds it, so correct or remove it. "
+                    f"Nearest paths: {trees.nearest(word, paths)}"
+                )
+        return masks.mask_where(decays)(params)
+
+    return mask
+
+
+def _holds(path: str, word: str) -> bool:
+    """Whether `word` is in `path`, where `a/LayerNorm_0` also reads as `a.layer_norm_0`."""
+    spellings = path, re.sub("(?<=[a-z])(?=[A-Z])", "_", path)
+    return any(word.lower().replace("/", ".") in s.lower().replace("/", ".") for s in spellings)

@@ -1,0 +1,88 @@
+"""One optimizer's section: its clip, its penalty, and the optimizer itself."""
+
+from typing import NamedTuple
+
+from optx import pieces, wrappers
+from optx.base.values import Transformation
+from optx.config import calls, decay, learning_rates, names, wrapping
+from optx.config.names import Target
+from optx.config.paddleocr import idle_keys
+from optx.config.sections import Entry, Run, Section
+from optx.pieces.scaling import record_rate
+
+CLIP_KEYS = ("clip_norm", "clip_norm_global")
+KEYS = ("lr", *decay.KEYS, "mask", *decay.EXEMPTION_KEYS, *CLIP_KEYS, "pack")
+"""What a section may hold beside its optimizer's own arguments."""
+
+
+class Built(NamedTuple):
+    """A transformation, and its learning rate: a number or a schedule, with its key's path."""
+
+    tx: Transformation
+    rate: Entry
+
+    def after(self, piece: Transformation | None) -> "Built":
+        """The same with `piece` in front."""
+        return self if piece is None else self._replace(tx=pieces.chain(piece, self.tx))
+
+
+def optimizer(section: Section, run: Run, other_keys: tuple[str, ...] = ()) -> Built:
+    """clip → penalty → pack(optimizer). `other_keys` are the rest of what the section may hold."""
+    if "name" not in section.entries:
+        old = " (PaddleOCR 1.x configs aren't read)" if "function" in section.entries else ""
+        raise section.missing("name", f"give an optimizer, such as Adam, AdamW or Momentum{old}")
+    front, packing = clip(section, run), wrapping.take(section, wrappers.pack)
+    target = names.resolve(section.entries.pop("name"), "optimizer")
+    if target.family == "paddleocr":
+        idle_keys.remove(target, section, run)
+    if target.name in ("paddleocr.Adam", "paddleocr.AdamW"):
+        section.respell("lazy_mode", "lazy")
+    if target.family in ("paddleocr", "paddle") and (entry := section.take("grad_clip")):
+        raise entry.refusal("use clip_norm for each tensor, or clip_norm_global for all together")
+
+    rate, given = learning_rates.read(target, section, run)
+    run.rates[rate.path] = rate.value
+    penalty, decay_arguments = decay.read(target, section, run)
+    if "stacked" in section.shared and _stacks_only_if_cautious(target, section):
+        given["stacked"] = None  # It is the clip's.
+    second_rate = section.entries.get("adam_learning_rate")
+    tx = calls.call(target, section, run, given | decay_arguments, (*KEYS, *other_keys))
+    arguments = tx.call.arguments
+    if second_rate:
+        run.rates[second_rate.path] = arguments["adam_learning_rate"]
+
+    # Optax keeps no rate for `metrics`. Several of its contributed optimizers find their own.
+    if target.name.rpartition(".")[0] == "optax":
+        tx = pieces.chain(tx, record_rate(rate.value))
+    if packing:
+        tx = wrapping.wrapped(tx, wrappers.pack, packing, run)
+        wrapping.check_init(tx, packing, "remove it, or set it only in the groups that it suits")
+    return Built(tx, rate).after(penalty and penalty.piece(target, arguments, run)).after(front)
+
+
+def clip(section: Section, run: Run) -> Transformation | None:
+    """The section's clip, if it has one."""
+    each, together = map(section.take, CLIP_KEYS)
+    if each and together:
+        name = section.entries.get("name")
+        if not (name and names.resolve(name, "optimizer").family == "paddleocr"):
+            raise together.refusal(f"{each.path} is given too; keep one")
+        run.ignore(together, "clip_norm is given too, and wins")
+    if each is None:
+        return together and pieces.clip_by_global_norm(together.number("(0, inf]"))
+    own = Section(section.source)
+    if stacked := section.entries.get("stacked"):
+        own.entries["stacked"] = stacked
+        section.shared.add("stacked")
+    return calls.call(
+        names.own(pieces.clip_by_norm), own, run, {"max_norm": each.number("(0, inf]")}
+    )
+
+
+def _stacks_only_if_cautious(target: Target, section: Section) -> bool:
+    """Whether `target` is elementwise as configured, though `cautious` would make it use layers."""
+    cautious, matrices = section.entries.get("cautious"), target.parameters.get("matrices")
+    is_matrix_rule = matrices is not None and target.name != "optx.adamw"
+    return "cautious" in target.parameters and not (
+        is_matrix_rule or (cautious and cautious.flag())
+    )

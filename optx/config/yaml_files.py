@@ -1,0 +1,106 @@
+"""ruamel.yaml's safe loader, with a config's limits and refusals."""
+
+import collections
+import itertools
+import re
+
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from optx.config.sections import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Data, Fault
+
+_FAULT = "tag:optx:fault"
+_REMEDIES = {  # By what the faulty line holds.
+    r"\t": "replace tabs with spaces",
+    "\N{NO-BREAK SPACE}": "replace no-break spaces with plain ones",
+    r"(^|[\s\[{,])[*!]": "quote a pattern that starts with * or !",
+}
+
+
+def parse(content: bytes) -> Data:
+    """The one document in `content`."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _Composer  # type: ignore[assignment]
+    yaml.Constructor, yaml.max_depth = _Constructor, MAX_DEPTH + 1
+    yaml.composer.warn_double_anchors = False
+    yaml.allow_duplicate_keys = True  # `_Composer` has marked them.
+    try:
+        documents = [document for document in yaml.load_all(content) if document is not None]
+    except MaxDepthExceededError:
+        raise ValueError(TOO_DEEP) from None
+    except ReaderError as error:
+        problem = str(error).partition("\n")[0]
+        raise ValueError(f"{problem}; save the file as UTF-8 text") from None
+    except MarkedYAMLError as error:
+        marks = filter(None, (error.problem_mark, error.context_mark))
+        lines = [mark.get_snippet(indent=0).partition("\n")[0] for mark in marks]
+        remedies = [text for sign, text in _REMEDIES.items() if re.search(sign, "\n".join(lines))]
+        problem = f"line {error.problem_mark.line + 1}: {error.problem}, in {lines[0]!r}"
+        raise ValueError("; ".join([problem, *remedies])) from None
+    except (TypeError, LookupError, AssertionError) as error:  # As for `!!bool maybe`.
+        raise ValueError(f"a key, tag or directive isn't plain YAML ({error})") from None
+    if len(documents) > 1:
+        raise ValueError(f"the file holds {len(documents)} YAML documents; keep one")
+    return documents[0] if documents else None
+
+
+class _Composer(Composer):
+    """Counts values as aliases will expand them, and marks those that would be misread."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.count = 0
+        self.sizes: dict[Node, int] = {}
+
+    def compose_node(self, parent: Node | None, index: object) -> Node:
+        before = self.count
+        node = super().compose_node(parent, index)
+        self.count += self.sizes.get(node, 1)
+        self.sizes[node] = self.count - before
+        if self.count > MAX_VALUES:
+            raise ValueError(TOO_MANY)
+        if isinstance(node, MappingNode):
+            _mark_repeated_keys(node)
+        elif isinstance(node, SequenceNode):
+            _mark_split_numbers(node)
+        return node
+
+
+def _mark_repeated_keys(mapping: MappingNode) -> None:
+    counts = collections.Counter(key.value for key, _ in mapping.value if key.id == "scalar")
+    for i, (key, _) in enumerate(mapping.value):
+        if key.id == "scalar" and counts[key.value] > 1:
+            mapping.value[i] = key, _fault("is repeated; keep one", key)
+
+
+def _mark_split_numbers(sequence: SequenceNode) -> None:
+    """To YAML, `[30,000]` is 30 and 0."""
+    for i, (left, right) in enumerate(itertools.pairwise(sequence.value)):
+        touching = left.end_mark.index + 1 == right.start_mark.index
+        if touching and left.id == right.id == "scalar":
+            written = f"{left.value},{right.value}"
+            if re.fullmatch(r"[-+]?\d+,0\d+(e[-+]?\d+)?", written):
+                remedy = "write it with no comma, or put a space after the comma"
+                sequence.value[i] = _fault(f"is {written}, which reads as two; {remedy}", left)
+
+
+def _fault(problem: str, place: Node) -> ScalarNode:
+    return ScalarNode(_FAULT, problem, place.start_mark, place.end_mark)
+
+
+class _Constructor(SafeConstructor):
+    """Makes plain data. Sections other than the optimizer's may hold any tag."""
+
+    def unknown_tag(self, node: Node) -> Fault:
+        remedy = "remove it, or quote a pattern that starts with !"
+        return Fault(f"has the tag {node.tag!r}, but a config is plain data; {remedy}")
+
+
+_Constructor.add_constructor(None, _Constructor.unknown_tag)
+_Constructor.add_constructor(_FAULT, lambda _, node: Fault(node.value))
+_Constructor.add_constructor("tag:yaml.org,2002:python/tuple", _Constructor.construct_yaml_seq)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
