@@ -47,7 +47,9 @@ class Document(NamedTuple):
         if settings is None:
             return None
         if isinstance(settings.value, Mapping):
-            settings = Entry(settings.path, {key: settings.value.get(key)})
+            # A number as a key is the rest of a value that a comma split, which is refused.
+            own = {k: x for k, x in settings.value.items() if k == key or isinstance(k, int)}
+            settings = Entry(settings.path, own)
         settings = copied(settings)
         return None if settings.value is None else settings.section().take(key)
 

@@ -16,7 +16,6 @@ from optx.config.sections import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Data
 _FAULT = "tag:optx:fault"
 _REMEDIES = {  # By what the faulty line holds.
     r"\t": "replace tabs with spaces",
-    "\N{NO-BREAK SPACE}": "replace no-break spaces with plain ones",
     r"(^|[\s\[{,])[*!]": "quote a pattern that starts with * or !",
 }
 
@@ -36,10 +35,12 @@ def parse(content: bytes) -> Data:
         problem = str(error).partition("\n")[0]
         raise ValueError(f"{problem}; save the file as UTF-8 text") from None
     except MarkedYAMLError as error:
-        marks = filter(None, (error.problem_mark, error.context_mark))
-        lines = [mark.get_snippet(indent=0).partition("\n")[0] for mark in marks]
-        remedies = [text for sign, text in _REMEDIES.items() if re.search(sign, "\n".join(lines))]
-        problem = f"line {error.problem_mark.line + 1}: {error.problem}, in {lines[0]!r}"
+        mark = error.problem_mark
+        line = mark.get_snippet(indent=0).partition("\n")[0]
+        remedies = [remedy for sign, remedy in _REMEDIES.items() if re.search(sign, line)]
+        if "\N{NO-BREAK SPACE}" in mark.buffer:  # The parser stumbles on these only later.
+            remedies.append("replace the file's no-break spaces with plain ones")
+        problem = f"line {mark.line + 1}: {error.problem}, in {line!r}"
         raise ValueError("; ".join([problem, *remedies])) from None
     except (TypeError, LookupError, AssertionError) as error:  # As for `!!bool maybe`.
         raise ValueError(f"a key, tag or directive isn't plain YAML ({error})") from None
