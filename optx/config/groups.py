@@ -67,9 +67,11 @@ def _inheriting(entry: Entry, shared: Section, top_keys: tuple[str, ...]) -> Sec
 
     written = own.entries.keys() | own.nulls.keys() - {"name", *RATE_KEYS}
     replaced = written.union(*(keys for keys in _ALIKE if written & set(keys)))
-    inherited = {*RATE_KEYS, "pack"} if "name" in own.entries else shared.entries.keys()
-    taken = {k: v for k, v in shared.entries.items() if k in inherited and k not in replaced}
-    return Section(entry, taken | own.entries, own.nulls, set(shared.shared))
+    offered = {*RATE_KEYS, "pack"} if "name" in own.entries else {*shared.entries, *shared.nulls}
+    inherited = offered - replaced - set(top_keys)
+    entries = {key: x for key, x in shared.entries.items() if key in inherited}
+    nulls = {key: x for key, x in shared.nulls.items() if key in inherited}
+    return Section(entry, entries | own.entries, nulls | own.nulls, set(shared.shared))
 
 
 def members(keys: Collection[masks.Patterns], names: Collection[str], tree: Tree) -> Tree:

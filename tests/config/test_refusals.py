@@ -87,6 +87,10 @@ def lr(name, **keys):
         ({"no_weight_decay_name": "norm", "weight_decay": 1}, "only for AdamW"),
         ({"name": "AdamW", "weight_decay": "none"}, "weight_decay is None; the default is 0.01"),
         ({"name": "AdamW", "regularizer": None}, "weight_decay is None; the default is 0.01"),
+        (
+            {"name": "AdamW", "weight_decay": None, "groups": {"default": {}}},
+            "Optimizer.weight_decay is None",
+        ),
         ({"name": "lars", "momentum": None}, "momentum is None; the default is 0.9"),
         (lr("LinearWarmupCosine", warmup_steps=None), "warmup_steps is None; .* 5000"),
         ({"skip_nonfinite": None}, "skip_nonfinite is None; give true or false"),
