@@ -1,7 +1,6 @@
 """What holds for each name in `optx.compat`: it is a value, and keeps the contracts."""
 
 import inspect
-import os
 import pickle
 
 import jax
@@ -58,11 +57,11 @@ def test_schedules_are_values(module):
 
 
 CONTRACTS = list(optx.testing.CONTRACTS)
-# The presets share one engine, so each tries one contract in turn. EVERY_CONTRACT=1 tries all.
+# The presets share one engine, so each tries one contract in turn, and the rest on request.
 TRIALS = [
-    (name, contract)
+    pytest.param(name, contract, marks=() if j == i % len(CONTRACTS) else pytest.mark.exhaustive)
     for i, name in enumerate(PRESETS)
-    for contract in (CONTRACTS if os.getenv("EVERY_CONTRACT") else [CONTRACTS[i % len(CONTRACTS)]])
+    for j, contract in enumerate(CONTRACTS)
 ]
 EXTRAS = {"weight_decay": 0.1, "maximize": True, "amsgrad": True, "coeff": 0.1, "norm_type": 3}
 EXTRAS |= {"use_ema": True, "ema_overwrite_frequency": 2}
