@@ -12,6 +12,7 @@ from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
 from optx.migration import MigrationWarning, migrate
+from optx.model.reading import read_model
 from optx.model.roles import Role, Roles
 from optx.model.sparse_gradients import sparse_grad, sparse_value_and_grad
 from optx.optimizers import (
@@ -122,6 +123,7 @@ __all__ = [
     "pack",
     "powersign",
     "radam",
+    "read_model",
     "rmsprop",
     "rowwise_adagrad",
     "rules",

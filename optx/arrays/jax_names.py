@@ -4,7 +4,7 @@ No other module uses them, so a new version of JAX should need changes only here
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
@@ -12,6 +12,20 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import JAXSparse
 from jax.extend.core import Literal
 
+Jaxpr: TypeAlias = Any
+"""A traced function, with or without the arrays that it closes over."""
+Equation: TypeAlias = Any
+"""One operation of a jaxpr."""
+Atom: TypeAlias = Any
+"""An equation's input: a variable or a literal."""
+Constant: TypeAlias = Any
+"""A literal's number, or an array that a jaxpr closes over."""
+Type: TypeAlias = Any
+"""What tracing knows of a value: for an array, its shape and dtype."""
+Parameters: TypeAlias = dict[str, Any]
+"""An operation's static arguments."""
+
+type_of = jax.typeof
 enable_x64 = jax.enable_x64
 auto_axes = jax.sharding.auto_axes
 get_abstract_mesh = jax.sharding.get_abstract_mesh
@@ -35,6 +49,11 @@ def can_be_traced(x: Any) -> bool:
     return is_traced(x) or _core.valid_jaxtype(x)
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of random keys."""
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_sparse_matrix(x: Any) -> bool:
     """Whether `x` is one of JAX's experimental sparse arrays, such as a BCOO."""
     return isinstance(x, JAXSparse)
@@ -45,7 +64,7 @@ def is_symbolic_zero(cotangent: Any) -> bool:
     return isinstance(cotangent, SymbolicZero)
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: Atom) -> bool:
     """Whether an equation's input is a constant, held in `atom.val`."""
     return isinstance(atom, Literal)
 
@@ -70,7 +89,7 @@ _OPERATIONS = {
 }
 
 
-def operation(eqn: Any) -> tuple[str, dict[str, Any]]:
+def operation(eqn: Equation) -> tuple[str, Parameters]:
     """The name and the parameters of what an equation does."""
     name, params = eqn.primitive.name, eqn.params
     if name == "call_hi_primitive":
@@ -78,13 +97,35 @@ def operation(eqn: Any) -> tuple[str, dict[str, Any]]:
     return _OPERATIONS.get(name, name), params
 
 
-def body_of(params: dict[str, Any]) -> tuple[Any, Sequence[Any]]:
-    """The jaxpr that a `jit` or `checkpoint` operation calls, and its constants."""
-    body = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+def opened(body: Jaxpr) -> tuple[Jaxpr, Sequence[Constant]]:
+    """A jaxpr's equations and variables, and the arrays that it closes over."""
     return getattr(body, "jaxpr", body), getattr(body, "consts", ())
 
 
-def bind(eqn: Any, args: Sequence[Any], **changes: Any) -> list[Any]:
+def called_by(eqn: Equation) -> Jaxpr | None:
+    """The function that an equation simply calls, as `jit`, `remat` and custom derivatives do."""
+
+    def shapes(*groups: Sequence[Atom]) -> list[list[object]]:
+        return [[getattr(atom.aval, "shape", None) for atom in atoms] for atoms in groups]
+
+    _, params = operation(eqn)
+    for key in ("jaxpr", "call_jaxpr", "call"):
+        inner, _ = opened(params.get(key))
+        is_jaxpr = hasattr(inner, "eqns")
+        if is_jaxpr and shapes(inner.invars, inner.outvars) == shapes(eqn.invars, eqn.outvars):
+            return params[key]
+    return None
+
+
+def scan_counts(params: Parameters) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many of the next ones it carries."""
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
     """The results of an equation on `args`, with `changes` to its parameters."""
     params = eqn.primitive.get_bind_params(eqn.params | changes)
     functions, params = params if isinstance(params, tuple) else ((), params)

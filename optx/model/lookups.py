@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx.arrays import jax_names
+from optx.arrays.jax_names import Equation, Jaxpr
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import typed_like
 from optx.base import trees
+from optx.model.jaxprs import walk
 from optx.model.row_reads import READERS, Read
 
 
@@ -72,7 +74,7 @@ def evaluate(
     from which ids select, or might out of sight, are added to `indexed`.
     """
     run = _Run(offsets, tripwire, indexed, [])
-    outputs = run.jaxpr(traced.jaxpr, traced.consts, inputs)
+    outputs = run.jaxpr(traced, inputs)
     return [run.whole(x, "the function's result") for x in outputs], run.lookups
 
 
@@ -82,17 +84,12 @@ class _Run(NamedTuple):
     indexed: set[int]
     lookups: list[Lookup]
 
-    def jaxpr(self, jaxpr: Any, consts: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-
-        def read(atom: Any) -> Any:
-            return atom.val if jax_names.is_literal(atom) else values[atom]
-
-        for eqn in jaxpr.eqns:
+    def jaxpr(self, body: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+        def equation(eqn: Equation, args: list[Any]) -> list[Any]:
             with eqn.ctx.manager:
-                outputs = self._equation(eqn, list(map(read, eqn.invars)))
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+                return self._equation(eqn, args)
+
+        return walk(body, inputs, equation, constant=lambda x: x)
 
     def whole(self, x: Any, use: str) -> Any:
         """`x` as an ordinary array."""
@@ -106,7 +103,7 @@ class _Run(NamedTuple):
             return jax_names.bind(eqn, args)
         name, params = jax_names.operation(eqn)
         if name == "jit":
-            return self.jaxpr(*jax_names.body_of(params), args)
+            return self.jaxpr(jax_names.called_by(eqn), args)
         if name == "checkpoint":
             return self._checkpoint(params, args)
         self.indexed.update(_indexed_leaves(name, params, args))
@@ -152,7 +149,7 @@ class _Run(NamedTuple):
 
         def body() -> tuple[list[Any], list[Lookup]]:
             run = _Run(remaining, self.tripwire, self.indexed, [])
-            outputs = run.jaxpr(*jax_names.body_of(params), args)
+            outputs = run.jaxpr(params["jaxpr"], args)
             self.indexed.update(x.leaf for x in outputs if isinstance(x, Table))
             return [run.whole(x, "a result of `remat`") for x in outputs], run.lookups
 

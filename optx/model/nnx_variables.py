@@ -1,6 +1,8 @@
 """Flax NNX variables, which a function may share and change in place, without importing Flax."""
 
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,6 +29,44 @@ def differentiated(params: Any, places: Any) -> list[int]:
     """
     nodes = _nodes(shared_like(params, places), "BatchStat")
     return sorted({node for node in nodes if isinstance(node, int)})
+
+
+def trained(params: Any, places: Any) -> list[int]:
+    """Those of the `differentiated` leaves that an optimizer gets: no caches, and nothing sown."""
+    kept = set(differentiated(params, places))
+    for name in ("Cache", "Intermediate", "Perturbation"):
+        kept &= {node for node in _nodes(places, name) if isinstance(node, int)}
+    return sorted(kept)
+
+
+def closing_over_copies(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, but changing copies of the variables that it closes over, made anew in each call.
+
+    NNX lets a variable be changed only under the trace that made it.
+    """
+    return lambda *args, **kwargs: _copied(fn, {})(*args, **kwargs)
+
+
+def _copied(x: Any, copies: dict[int, Any]) -> Any:
+    if id(x) in copies:
+        return copies[id(x)]
+    copies[id(x)] = copy = x
+    if isinstance(x, functools.partial):
+        keywords = {name: _copied(value, copies) for name, value in x.keywords.items()}
+        copy = functools.partial(*(_copied(y, copies) for y in (x.func, *x.args)), **keywords)
+    elif isinstance(x, types.FunctionType):
+        named = [name for name in x.__code__.co_names if name in x.__globals__]
+        scope = x.__globals__ | {name: _copied(x.__globals__[name], copies) for name in named}
+        cells = [
+            types.CellType(_copied(cell.cell_contents, copies)) for cell in x.__closure__ or ()
+        ]
+        defaults = tuple(_copied(value, copies) for value in x.__defaults__ or ())
+        copy = types.FunctionType(x.__code__, scope, x.__name__, defaults, tuple(cells))
+        copy.__kwdefaults__ = x.__kwdefaults__
+    elif variables_in([x]):
+        copy = shared_like(x, jax.tree.map(lambda leaf: leaf, x))
+    copies[id(x)] = copy
+    return copy
 
 
 def variables_in(arguments: list[Any]) -> list[Any]:

@@ -1,0 +1,68 @@
+"""Read what each weight of a model is from what the model does with it.
+
+The stages run in this order:
+
+- `tracing` and `graph` turn the model into one flat graph of operations.
+- `axes` sorts the graph's axes into dimensions, such as the batch or the heads.
+- `uses` follows each leaf, as a `Track`, to the places where it meets data. On the way, `flow`
+  records the sources of each value: the inputs, tables and layers that it comes from.
+- `signs` notes what happens to each layer's output.
+- `verdicts` gives the roles, and asks `heads`, `experts` and `parts` about the matrices.
+
+Each stage passes over the graph a fixed number of times.
+"""
+
+from collections.abc import Callable
+
+from optx.base.types import Params, Tree
+from optx.model.reading import tracing, verdicts
+from optx.model.reading.axes import Dimensions
+from optx.model.reading.uses import Uses
+from optx.model.roles import Roles
+
+
+def read_model(fn: Callable[..., Tree], params: Params, /, *inputs: Tree, **kwargs: Tree) -> Roles:
+    """Find out what each leaf of `params` is, from what `fn(params, *inputs)` does with it.
+
+    Use it to tell `muon` or `soap` which leaves are matrices, and to make masks and groups that
+    depend on no names. The function is traced and never run, so shapes do in place of arrays.
+
+    A leaf is an "embedding", a "hidden" matrix, a "head", a "vector", "other" or "unused". Where
+    the trace doesn't settle it, the leaf is "unsure", with the reason, and whatever takes the roles
+    refuses them until `Roles.override` says what it is.
+
+    Args:
+        fn: The model or its loss. For an NNX or Equinox module it is `lambda model, x: model(x)`.
+        params: The parameters, in the structure that the optimizer will get, or the whole module.
+        *inputs: The other arguments of `fn`. Arrays and shapes are traced, and the rest is static.
+        **kwargs: Its keyword arguments, likewise.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optx
+        >>> def model(params, ids):
+        ...     x = params["a"][ids]
+        ...     gate, up = jnp.split(x @ params["b"], 2, axis=-1)
+        ...     x += (jax.nn.silu(gate) * up) @ params["c"].T
+        ...     return x @ params["d"]
+        >>> shapes = {"a": (100, 8), "b": (8, 64), "c": (8, 32), "d": (8, 100)}
+        >>> params = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+        >>> roles = optx.read_model(model, params, jnp.zeros((2, 16), int))
+        >>> print(roles)
+        leaf  shape     role       axes    notes
+        a     (100, 8)  embedding  in out
+        b     (8, 64)   hidden     in out  parts 32 + 32
+        c     (8, 32)   hidden     out in
+        d     (8, 100)  head       in out
+        >>> roles.select("hidden", "head")
+        ('b', 'c', 'd')
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn is a {type(fn).__name__}; pass a function of the parameters and the inputs first, "
+            "as in read_model(model.apply, params, tokens)."
+        )
+    graph, paths, data = tracing.trace(fn, params, inputs, kwargs)
+    leaves = graph.arguments[: len(paths)]
+    roles = verdicts.roles(Uses(graph, Dimensions(graph), leaves, data), len(paths))
+    shapes = {path: leaf.shape for path, leaf in zip(paths, leaves, strict=True)}
+    return Roles(dict(zip(paths, roles, strict=True)), shapes)

@@ -1,0 +1,213 @@
+"""A jaxpr as one flat graph, with its calls, loops and branches laid out in line."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from optx.arrays import jax_names
+from optx.arrays.jax_names import Constant, Equation, Jaxpr, Parameters
+from optx.model.jaxprs import walk
+
+
+def names(text: str) -> frozenset[str]:
+    """The operations that `text` lists."""
+    return frozenset(text.split())
+
+
+COPIES = names(
+    "convert_element_type copy device_put layout_constraint name pbroadcast pvary "
+    "reduce_precision reshard sharding_constraint stop_gradient"
+)
+MOVES = COPIES | names("broadcast_in_dim reshape scan_in squeeze transpose")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """An array in the graph. `array` holds its numbers if it is a constant or a real input."""
+
+    shape: tuple[int, ...]
+    is_float: bool
+    array: Constant | None = None
+    maker: "Node | None" = None
+    users: list["Node"] = dataclasses.field(default_factory=list)
+
+    @property
+    def op(self) -> str:
+        """The operation that made this value, if any did."""
+        return self.maker.op if self.maker else ""
+
+    def origin(self) -> "Value":
+        """The value that this one is a cast or a rearrangement of."""
+        while self.maker and self.op in MOVES:
+            self = self.maker.inputs[0]
+        return self
+
+    def next_nodes(self) -> Iterator["Node"]:
+        """The operations that take this value, after any casts and rearrangements."""
+        for node in self.users:
+            yield from node.output.next_nodes() if node.op in MOVES else [node]
+
+    def varying_axes(self) -> set[int]:
+        """The axes that are longer than 1, and not only by broadcasting."""
+        axes = {axis for axis, length in enumerate(self.shape) if length > 1}
+        if self.maker and self.op == "broadcast_in_dim":
+            places = self.maker.params["broadcast_dimensions"]
+            return axes & {places[axis] for axis in self.maker.inputs[0].varying_axes()}
+        return axes
+
+    def scalar(self) -> complex | None:
+        """The number that fills this value, if it is a constant."""
+        origin = self.origin()
+        is_known = isinstance(origin.array, int | float) or hasattr(origin.array, "item")
+        if origin.shape or not is_known or jax_names.is_traced(origin.array):
+            return None
+        return np.asarray(origin.array).item()
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """An operation: one of JAX's primitives, or one of the few that `Graph` adds."""
+
+    op: str
+    params: Parameters
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def output(self) -> Value:
+        """The first result."""
+        return self.outputs[0]
+
+
+class Graph:
+    """The operations of a traced function, each after those that it depends on.
+
+    A loop's body appears twice, so that the second pass sees what the first one carries. These
+    operations are added:
+
+    - `scan_in` takes the first axis off what is scanned, and `scan_out` puts one on the results.
+    - `counter` passes on an integer that changes with each turn of a loop.
+    - `either` is one of its inputs: the results of a `cond`, say.
+    - `multiply_sum` is a product that was written as a multiplication and a sum.
+
+    Attributes:
+        constants: The arrays that the function closes over.
+        live: The values that the results depend on.
+    """
+
+    def __init__(self, traced: Jaxpr) -> None:
+        self.nodes: list[Node] = []
+        self.constants: list[Value] = []
+        self._effects: list[Value] = []
+        self.arguments = [_value(var.aval) for var in jax_names.opened(traced)[0].invars]
+        self.results = self._inline(traced, self.arguments)
+        self.live = {*self.results, *self._effects}
+        for node in reversed(self.nodes):
+            if self.is_live(node):
+                self.live.update(node.inputs)
+
+    def is_live(self, node: Node) -> bool:
+        """Whether the results depend on `node`."""
+        return not self.live.isdisjoint(node.outputs)
+
+    def _inline(self, body: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        return walk(body, inputs, self._equation, self._constant)
+
+    def _constant(self, array: Constant) -> Value:
+        value = _value(jax_names.type_of(array))
+        if value.shape or not jax_names.is_key(array):
+            value.array = array
+        if value.shape:
+            self.constants.append(value)
+        return value
+
+    def _add(self, op: str, inputs: Sequence[Value], output: Value, **params: object) -> Value:
+        return self._node(op, params, inputs, [output])[0]
+
+    def _node(
+        self, op: str, params: Parameters, inputs: Sequence[Value], outputs: list[Value]
+    ) -> list[Value]:
+        node = Node(op, params, list(inputs), outputs)
+        if outputs:
+            self.nodes.append(node)
+            for x in dict.fromkeys(inputs):
+                x.users.append(node)
+        for y in outputs:
+            y.maker = node
+        return outputs
+
+    def _equation(self, eqn: Equation, inputs: list[Value]) -> list[Value]:
+        op, params = jax_names.operation(eqn)
+        outputs = [_value(var.aval) for var in eqn.outvars]
+        if op == "scan":
+            return self._scan(params, inputs, outputs)
+        if op == "while":
+            fixed, carried = params["cond_nconsts"], len(inputs) - len(outputs)
+            body, constants = params["body_jaxpr"], inputs[fixed:carried]
+            return self._loop(body, constants, inputs[carried:], [], None)[1]
+        if op == "cond":
+            branches = [self._inline(branch, inputs[1:]) for branch in params["branches"]]
+            pairs = zip(zip(*branches, strict=True), outputs, strict=True)
+            return [self._add("either", [*xs, inputs[0]], y) for xs, y in pairs]
+        if op == "shard_map":
+            local = [_value(var.aval) for var in jax_names.opened(params["jaxpr"])[0].invars]
+            return self._copies(self._inline(params["jaxpr"], self._copies(inputs, local)), outputs)
+        if op == "optimization_barrier":
+            return self._copies(inputs, outputs)
+        if (body := jax_names.called_by(eqn)) is not None:
+            return self._inline(body, inputs)
+        if op == "reduce_sum" and (factors := _factors(inputs[0], params["axes"])):
+            op, inputs = "multiply_sum", factors
+        if op in ("swap", "addupdate"):  # What is written to a reference may be read later.
+            self._effects += inputs
+        return self._node(op, params, inputs, outputs)
+
+    def _copies(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
+        return [self._add("copy", [x], y) for x, y in zip(inputs, outputs, strict=True)]
+
+    def _scan(self, params: Parameters, inputs: list[Value], outputs: list[Value]) -> list[Value]:
+        fixed, carried = jax_names.scan_counts(params)
+        constants, carry = inputs[:fixed], inputs[fixed : fixed + carried]
+        slices = [
+            self._add("scan_in", [x], Value(x.shape[1:], x.is_float))
+            for x in inputs[fixed + carried :]
+        ]
+        first, second = self._loop(params["jaxpr"], constants, carry, slices, params["length"])
+        stacked = zip(first[carried:], second[carried:], outputs[carried:], strict=True)
+        return [*second[:carried], *(self._add("scan_out", [a, b], y) for a, b, y in stacked)]
+
+    def _loop(
+        self,
+        body: Jaxpr,
+        constants: list[Value],
+        carry: list[Value],
+        slices: list[Value],
+        length: int | None,
+    ) -> tuple[list[Value], list[Value]]:
+        """The results of two passes through `body`."""
+
+        def counted(x: Value) -> Value:
+            is_integer = not (x.is_float or x.shape)
+            return self._add("counter", [x], Value((), False), length=length) if is_integer else x
+
+        first = self._inline(body, [*constants, *map(counted, [*carry, *slices])])
+        again = [*constants, *map(counted, [*first[: len(carry)], *slices])]
+        # A carry may take longer than two turns to reach a result, as in a pipeline.
+        self._effects += first[: len(carry)]
+        return first, self._inline(body, again)
+
+
+def _value(kind: jax_names.Type) -> Value:
+    is_float = hasattr(kind, "dtype") and jnp.issubdtype(kind.dtype, jnp.inexact)
+    return Value(tuple(getattr(kind, "shape", ())), is_float)
+
+
+def _factors(x: Value, axes: Sequence[int]) -> list[Value]:
+    """The two arrays that `x` is the product of, if both run along all of `axes`."""
+    while x.maker and x.op in COPIES:
+        x = x.maker.inputs[0]
+    factors = x.maker.inputs if x.maker and x.op == "mul" else []
+    shared = axes and all(factor.varying_axes().issuperset(axes) for factor in factors)
+    return factors if shared and len(set(factors)) == 2 else []

@@ -1,0 +1,197 @@
+"""Tell a hidden matrix from an output head, a router, or a table that only looks like a layer."""
+
+from typing import NamedTuple
+
+from optx.model.reading import axes, flow, one_hots
+from optx.model.reading.flow import Source, Sources
+from optx.model.reading.graph import MOVES
+from optx.model.reading.signs import Signs
+from optx.model.reading.uses import Use
+
+
+class Verdict(NamedTuple):
+    """A kind of leaf, and the reason for it where one is needed."""
+
+    kind: str
+    reason: str = ""
+
+
+HIDDEN, HEAD = Verdict("hidden"), Verdict("head")
+
+
+class Layers:
+    """Judges each layer by the signs on its output, and by its neighbors."""
+
+    def __init__(self, signs: Signs) -> None:
+        self.signs, self.flow = signs, signs.flow
+        tables = list(self.flow.each(self.flow.kinds[flow.TABLE]))
+        self._table_widths = {table.outputs for table in tables}
+        self._vocabularies = {table.inputs for table in tables} - self._table_widths
+        self._hidden_widths = {(layer.inputs, layer.outputs) for layer in signs.later}
+        self._before_layers: Sources = 0
+        for taker in signs.later.values():
+            self._before_layers |= self.flow.upstream[taker.takes[0]]
+        ends = self.flow.kinds[flow.LAYER] & signs.reaching
+        ends &= ~(signs.residual | signs.fed | signs.repeats)
+        self._ends = {layer.outputs: layer for layer in self.flow.each(ends)}
+
+    def judge(self, use: Use, layer: Source) -> Verdict:
+        """What the leaf of `use` is, given that `layer` is the first to apply it."""
+        signs, bit = self.signs, layer.bit
+        if self.is_router(layer):
+            return Verdict("other", "a router")
+        later = signs.later.get(layer)
+        is_inner = bit & signs.residual or (bit & signs.fed and _is_in_stack(use))
+        if not is_inner and later is None:
+            return self._last(use, layer)
+        if later and not is_inner and later.kind == flow.FROZEN and bit & signs.softmaxed:
+            return HEAD
+        if later and (doubt := self._may_be_head(layer, later, bool(is_inner))):
+            return Verdict("unsure", f"it may be a head that feeds other layers, since {doubt}")
+        return HIDDEN if layer.outputs > 1 else Verdict("other", "a gate with one output")
+
+    def is_router(self, layer: Source) -> bool:
+        """Whether `layer` weighs or chooses among other layers."""
+        signs = self.signs
+        weighs = signs.gating & (signs.softmaxed | signs.chosen)
+        chooses = signs.chosen & (signs.residual | (self._before_layers & ~signs.reaching))
+        return bool(layer.bit & (weighs | chooses)) and layer.outputs <= layer.inputs
+
+    def is_tied_head(self, layer: Source) -> bool:
+        """Whether `layer`, whose kernel is a table, gives the model's result."""
+        ends = self.signs.reaching | self.signs.softmaxed | ~self._before_layers
+        return bool(layer.bit & ends) and layer not in self.signs.later
+
+    def may_be_table(self, layer: Source) -> str | None:
+        """Why what looks like the kernel of `layer` may be a table."""
+        signs, data = self.signs, layer.takes[0]
+        if layer.bit & signs.pooled & signs.fed:
+            return "its output goes through a softmax over tokens, so it may hold learned queries"
+        if not self.flow.is_data(data) and data not in signs.uses.weights:
+            for node in layer.output.next_nodes():
+                is_plain = not any(x in signs.uses.weights for x in node.inputs)
+                if is_plain and (node.op in axes.PRODUCTS or layer.bit & signs.added):
+                    return (
+                        "it is multiplied only by a constant, which may be an input or may "
+                        "resample a table; pass inputs as arguments"
+                    )
+        if self._may_take_one_hots(layer):
+            return (
+                "its input is as wide as the model's output, so it may be a table that takes "
+                "one-hot vectors; pass a real batch, which shows that"
+            )
+        return None
+
+    def _may_take_one_hots(self, layer: Source) -> bool:
+        given, head = layer.takes[0].origin(), self._ends.get(layer.inputs)
+        if head in (None, layer) or given.maker or layer.output.op == "conv_general_dilated":
+            return False
+        is_sequence = len(given.shape) > 2 and not head.bit & self.signs.compared
+        is_text = head.bit & self.signs.softmaxed or is_sequence
+        fits = given.shape[-1:] == (layer.inputs,) and layer.inputs > 1
+        return bool(is_text) and fits and one_hots.numbers(given) is None
+
+    def _may_be_head(self, layer: Source, later: Source, is_inner: bool) -> str | None:
+        """Why `layer` may end a network of its own, although it feeds the layer `later`."""
+        signs, previous = self.signs, self._previous(layer)
+
+        def shows(sign: Sources) -> bool:
+            return bool(layer.bit & sign)
+
+        if layer.inputs == layer.outputs or later.kind == flow.ATTENTION:
+            return None
+        if shows(signs.softmaxed) and (shows(signs.returned) or not is_inner):
+            return "it gives probabilities"
+        if is_inner or shows(signs.rectified | signs.scaled | signs.gating):
+            return None
+        if shows(signs.beside_input):
+            return "its output is put beside an input, as an actor's is for a critic"
+        if previous is None or self._restores_width(layer):
+            return None
+        narrows = layer.outputs < layer.inputs
+        if shows(signs.added & ~signs.squashed):
+            return None
+        if narrows and shows((signs.compared | signs.returned) & ~signs.squashed):
+            return "its output is a result too"
+        if shows(signs.squashed & ~signs.added) and previous.bit & signs.rectified:
+            return "its output is squashed, where the layer before it is rectified"
+        is_waist = narrows and layer.outputs < later.outputs and not self._is_code(layer)
+        # With nothing in between, the two layers are the factors of one.
+        if is_waist and shows(signs.biased | signs.squashed):
+            return "the model narrows here and widens again"
+        return None
+
+    def _last(self, use: Use, layer: Source) -> Verdict:
+        """The verdict on a layer that feeds no new one. It is a head, unless the model has none."""
+        signs, previous = self.signs, self._previous(layer)
+
+        def shows(sign: Sources) -> bool:
+            return bool(layer.bit & sign)
+
+        activated = signs.rectified | signs.scaled
+        if layer.outputs == 1:
+            return HEAD
+        if self._is_recurrent(use):
+            return HIDDEN
+        if shows((signs.softmaxed | signs.chosen | signs.compared) & ~signs.rectified):
+            return HEAD
+        if layer.outputs in self._vocabularies and not shows(activated):
+            return HEAD
+        if shows(signs.fed & ~signs.reaching):
+            return Verdict("unsure", "it feeds only layers before it, and so may be their head")
+        if shows(signs.adapting) or (use.track.is_factor and len(layer.leaves) == 2):
+            return _head_or_not("adapts a frozen layer")
+        if shows(signs.added_to_input):
+            return _head_or_not("is added to the input")
+        has_hidden_width = (
+            layer.inputs == layer.outputs
+            or (layer.inputs, layer.outputs) in self._hidden_widths
+            or layer.outputs in self._table_widths
+            or self._restores_width(layer)
+        )
+        widens = layer.outputs > layer.inputs and shows(activated)
+        if previous and previous.bit & signs.squashed & ~signs.rectified:
+            activated |= signs.squashed  # In a network of tanh, that is no sign of a head.
+        if shows(activated & signs.returned):
+            return HIDDEN if has_hidden_width or widens else _head_or_not("has an activation")
+        return _head_or_not("has a hidden layer's width") if has_hidden_width else HEAD
+
+    def _previous(self, layer: Source) -> Source | None:
+        return self.flow.newest(self.flow.latest[layer.takes[0]], flow.LAYER, flow.FROZEN)
+
+    def _restores_width(self, layer: Source) -> bool:
+        """Whether `layer` ends a block, one of several, that gives back the width that it took."""
+        previous, later = self._previous(layer), self.signs.later.get(layer)
+        if previous is None or previous.inputs != layer.outputs:
+            return False
+        is_repeated = later is not None and later.outputs == previous.outputs
+        return is_repeated or self.flow.is_activation(previous.takes[0])
+
+    def _is_recurrent(self, use: Use) -> bool:
+        """Whether the leaf takes its own output, with no other layer in between."""
+        own: Sources = 0
+        for other in self.signs.uses.of[use.track.leaf]:
+            if other.source and other.source.takes and other.labels == use.labels:
+                if self.flow.latest[other.source.takes[0]] & own:
+                    return True
+                own |= other.source.bit
+        return False
+
+    def _is_code(self, layer: Source) -> bool:
+        """Whether `layer` is inside an autoencoder, which ends at the width of its input."""
+        first = layer
+        while previous := self._previous(first):
+            first = previous
+        return first.inputs > layer.outputs and first.inputs in self._ends
+
+
+def _head_or_not(sign: str) -> Verdict:
+    return Verdict("unsure", f"it comes last but {sign}, so it may be a head or end a backbone")
+
+
+def _is_in_stack(use: Use) -> bool:
+    """Whether the kernel is one slice of a leaf, or of several leaves stacked for a scan."""
+    x = use.weight
+    while x.maker and x.op in MOVES - {"scan_in"}:
+        x = x.maker.inputs[0]
+    return x.op == "scan_in" or use.track.is_slice

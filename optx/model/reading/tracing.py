@@ -1,0 +1,109 @@
+"""Trace a model as its user has it, whatever its arguments and its results hold besides arrays."""
+
+import functools
+import re
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from optx.arrays import jax_names
+from optx.arrays.numerics import is_inexact
+from optx.base import trees
+from optx.base.types import Params, Tree
+from optx.model import nnx_variables
+from optx.model.reading.graph import Graph, Value
+
+Model = Callable[..., Tree]
+
+
+class Traced(NamedTuple):
+    """A model's graph, whose first arguments are the leaves at `paths`."""
+
+    graph: Graph
+    paths: list[str]
+    inputs: list[Value]
+
+
+def trace(fn: Model, params: Params, args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Traced:
+    """Trace the arrays among the arguments, and pass everything else as it is."""
+    paths, leaves, treedef = trees.flatten(params)
+    trained = nnx_variables.trained(params, treedef.unflatten(range(len(leaves))))
+    weights = [i for i in trained if _is_array(leaves[i]) and is_inexact(leaves[i])]
+    if not weights:
+        raise ValueError(
+            "params holds no float arrays; pass the parameters, or their shapes from "
+            "jax.eval_shape, after the function: read_model(fn, params, *inputs)."
+        )
+    trees.require_distinct([paths[i] for i in weights])
+    given, structure = jax.tree.flatten((args, kwargs))
+    count, everything = len(leaves), [*leaves, *given]
+    others = {i for i, x in enumerate(everything) if _is_array(x)}.difference(weights)
+    places = [*weights, *sorted(others)]
+
+    def flat(model: Model, *arrays: jax.Array) -> list[jax.Array]:
+        traced = dict(zip(places, arrays, strict=True))
+        filled = [traced.get(i, x) for i, x in enumerate(everything)]
+        copies = treedef.unflatten(filled[:count]), structure.unflatten(filled[count:])
+        first, (rest, keywords) = nnx_variables.shared_like((params, (args, kwargs)), copies)
+        return list(_arrays_in(model(first, *rest, **keywords), set()))
+
+    graph = Graph(_jaxpr(flat, fn, [everything[i] for i in places]))
+    inputs = []
+    for place, value in zip(places, graph.arguments, strict=True):
+        if place >= count:
+            array = everything[place]
+            value.array = None if isinstance(array, jax.ShapeDtypeStruct) else array
+            inputs.append(value)
+    if graph.live.isdisjoint(graph.arguments[: len(weights)]):
+        raise ValueError(
+            "fn returns nothing that depends on params. It must compute from its first argument, "
+            "as `lambda model, x: model(x)` does, and return the outputs or the loss."
+        )
+    return Traced(graph, [paths[i] for i in weights], inputs or graph.constants)
+
+
+def _is_array(x: object) -> bool:
+    if isinstance(x, np.ndarray):
+        return x.dtype.kind not in "OSUMm"
+    return isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+
+
+def _arrays_in(result: Tree, seen: set[int]) -> Iterator[jax.Array]:
+    """The traced arrays in `result`, even within objects that are no pytrees, as distributions."""
+    for x in jax.tree.leaves(result):
+        if jax_names.is_traced(x):
+            yield x
+        elif id(x) not in seen and not isinstance(x, type | types.ModuleType):
+            seen.add(id(x))
+            yield from _arrays_in(list(getattr(x, "__dict__", {}).values()), seen)
+
+
+def _jaxpr(flat: Model, fn: Model, arrays: Sequence[Tree]) -> jax_names.Jaxpr:
+    """Trace `flat(fn, *arrays)`, again if it needs `pmap`'s axis or changes an NNX variable."""
+    named_axes: dict[str, int] = {}
+    model = fn
+    while True:
+        try:
+            bound = functools.partial(flat, model)
+            return jax.make_jaxpr(bound, axis_env=list(named_axes.items()))(*arrays)
+        except Exception as error:
+            unbound = re.search(r"unbound axis name: (.+?)(\. |\.?$)", str(error), re.MULTILINE)
+            changes_variable = type(error).__name__ == "TraceContextError"
+            if unbound and unbound[1] not in named_axes:
+                named_axes[unbound[1]] = 1
+            elif changes_variable and model is fn:
+                model = nnx_variables.closing_over_copies(fn)
+            else:
+                remedy = (
+                    "Pass the NNX state that it changes as one of the inputs."
+                    if changes_variable
+                    else "It must run under jax.jit as fn(params, *inputs), where what is no array "
+                    "is static."
+                )
+                cause = f"{type(error).__name__}: {error}"
+                raise ValueError(
+                    f"read_model can't trace fn. {remedy} It raised {cause}"
+                ) from error

@@ -1,0 +1,327 @@
+"""Follow each leaf forward until it meets data, and note how it is used there.
+
+A value is a weight while it is a function of leaves that keeps some of their axes. Casts, masks,
+normalization and the product of a LoRA's factors all leave it one.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from optx.model.reading import axes, flow, one_hots
+from optx.model.reading.axes import Dimension, Dimensions
+from optx.model.reading.flow import Flow, Source
+from optx.model.reading.graph import Graph, Node, Value
+from optx.model.reading.tracks import INNER, PICKED, SCANNED, Track
+from optx.model.views import IN, OUT, STACK
+
+KERNEL = "kernel"  # The matrix of a layer.
+LOOKUP = "lookup"  # Indexed by ids.
+PROJECTED = "projected"  # The right factor of a table that is looked up.
+FED = "fed"  # What a layer takes in, as learned queries are.
+JOINED = "joined"  # Put among activations, as a class token is.
+ADDED = "added"
+SCALING = "scaling"
+MIXED = "mixed"  # Applied to data in some way that mixes no features.
+FACTOR = "factor"  # Multiplied by another weight.
+HIDDEN_FROM_VIEW = "opaque"
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """A leaf's meeting with data at `node`, whose input at `place` holds the leaf's `track`."""
+
+    kind: str
+    track: Track
+    node: Node
+    place: int
+    labels: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    """What each axis of `weight` counts, in a layer or a lookup."""
+    source: Source | None = None
+
+    @property
+    def weight(self) -> Value:
+        """The value that holds the leaf."""
+        return self.node.inputs[self.place]
+
+
+class Uses:
+    """How a graph uses its leaves.
+
+    Attributes:
+        of: Each leaf's uses, in order.
+        scanned: The axis of each leaf along which a loop runs.
+        weights: The tracks in each value that is a weight, by leaf.
+        tokens: The dimensions that layers pass over, such as the batch.
+        statistics: The layers that only measure their own kernel, as in spectral normalization.
+    """
+
+    def __init__(
+        self, graph: Graph, dimensions: Dimensions, leaves: Sequence[Value], inputs: Sequence[Value]
+    ) -> None:
+        self.graph, self.dimensions, self.flow = graph, dimensions, Flow()
+        self.of: dict[int, list[Use]] = collections.defaultdict(list)
+        self.scanned: dict[int, int] = {}
+        self.weights = {x: {i: Track.start(i, x.shape)} for i, x in enumerate(leaves)}
+        self.tokens: set[Dimension] = set()
+        self.statistics = 0
+        self._layers: dict[int, flow.Sources] = collections.defaultdict(int)
+        self._tables: set[Value] = set()  # Weights that show signs of being a layer's input.
+        for x in inputs:
+            self.flow.add(flow.INPUT, [x])
+        for node in graph.nodes:
+            self.flow.pass_through(node)
+            self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        if node.op in axes.PRODUCTS:
+            self._product(node)
+        elif node.op == "counter":
+            self.flow.add(flow.COUNTER, node.outputs)
+        elif node.op not in axes.KNOWN:
+            self._opaque(node)
+        elif node.op in ("gather", "dynamic_slice") and (indexed := _indexed_axes(node)):
+            self._index(node, indexed)
+        elif any(x in self.weights for x in node.inputs):
+            self._combine(node)
+
+    def _tracks(self, node: Node, places: Iterable[int] | None = None) -> list[tuple[int, Track]]:
+        places = range(len(node.inputs)) if places is None else places
+        return [(i, x) for i in places for x in self.weights.get(node.inputs[i], {}).values()]
+
+    def _note(self, use: Use) -> None:
+        # A gradient penalty leaves the forward pass dead, and only that shows which way it runs.
+        if use.kind == KERNEL or self.graph.is_live(use.node):
+            self.of[use.track.leaf].append(use)
+
+    def _keep(self, node: Node, result: Value, tracks: Iterable[Track]) -> None:
+        """Make `result` a weight. A leaf that arrives twice keeps its fuller track."""
+        for track in sorted(tracks, key=lambda track: -len(track.gone)):
+            if scanned := [axis for axis, how in track.gone.items() if how == SCANNED]:
+                self.scanned.setdefault(track.leaf, scanned[0])
+            if any(track.along):
+                self.weights.setdefault(result, {})[track.leaf] = track
+        if not self._tables.isdisjoint(node.inputs):
+            self._tables.add(result)
+
+    def _opaque(self, node: Node) -> None:
+        tracks = self._tracks(node)
+        for place, track in tracks:
+            self._note(Use(HIDDEN_FROM_VIEW, track, node, place))
+        takes = [x for x in node.inputs if x not in self.weights and self.flow.latest[x]]
+        leaves = [track.leaf for _, track in tracks if track.is_matrix]
+        if takes and (leaves or any(map(self.flow.is_activation, takes))):
+            source = self.flow.add(flow.OPAQUE, node.outputs, replaces=bool(leaves))
+            source.takes, source.leaves = takes, leaves
+            source.features = range(len(node.output.shape))[-1:]
+
+    def _combine(self, node: Node) -> None:
+        """Any operation on weights that is neither a product nor a lookup."""
+        tracks, output = self._tracks(node), node.output
+        has_operands = node.op in axes.ELEMENTWISE or node.op in axes.JOINS or node.op == "either"
+        operands = [x for x in node.inputs if has_operands and x not in self.weights]
+        data = [x for x in operands if self.flow.is_data(x)]
+        is_linear = node.op in axes.SUMS | axes.SCALINGS | axes.JOINS | axes.REARRANGEMENTS
+        if data:
+            tracks = [(i, track) for i, track in tracks if self._meet(node, i, track, data)]
+        elif self.flow.is_data(output) and not is_linear:
+            return
+        for result, y in enumerate(node.outputs):
+            self._keep(node, y, (track.through(node, i, result) for i, track in tracks))
+        if node.op in axes.SUMS and not data and len(set(node.inputs) & self.weights.keys()) == 2:
+            matrices = {i for i, track in tracks if track.is_matrix}
+            if len(matrices) == 1:  # Nobody adds a bias to a kernel.
+                self._tables.add(output)
+
+    def _meet(self, node: Node, place: int, track: Track, data: list[Value]) -> bool:
+        """Note an elementwise meeting with `data`, and say whether a kernel may come of it."""
+        places = {
+            i for _, x in self._tracks(node, [place]) for i in x.through(node, place, 0).places
+        }
+        spans = any(len(x.shape) and x.varying_axes() >= places for x in data)
+        is_summed = node.op in axes.SUMS
+        is_joined = node.op in axes.JOINS or (
+            node.op == "select_n" and any(x.is_float for x in data)
+        )
+        kind = ADDED if is_summed else JOINED if is_joined else SCALING if spans else MIXED
+        self._note(Use(kind, track, node, place))
+        if not track.is_matrix:
+            return False
+        is_noise = not any(map(self.flow.is_activation, data))
+        is_larger = not node.output.varying_axes() <= places
+        if spans or is_joined:
+            self._tables.add(node.output)
+        if is_summed or is_joined:
+            return not is_larger and (is_noise or not (spans or is_joined))
+        return not spans or (is_noise and not is_larger)
+
+    def _index(self, node: Node, indexed: Sequence[int]) -> None:
+        table, *indices = node.inputs
+        # Ids that the function closes over still have a batch's axis and a sequence's.
+        is_by_data = any(self.flow.has_input(x) or len(x.shape) > 2 for x in indices)
+        are_many = any(math.prod(x.shape[:-1]) > 1 for x in indices)
+        counter = self.flow.newest(self.flow.upstream[node.output], flow.COUNTER)
+        if table not in self.weights:
+            is_frozen = table.is_float and not self.flow.is_activation(table)
+            takes_rows = (is_by_data or are_many) and len(table.shape) == 2 > len(indexed)
+            if any(x in self.weights for x in indices):
+                self._combine(node)
+            elif is_frozen and takes_rows and not one_hots.is_one_hot(table):
+                self._add_table(node, indexed)
+        elif is_by_data or are_many:
+            self._look_up(node, 0, indexed, is_by_data)
+        elif counter is None or self.flow.is_data(table):
+            self._combine(node)
+        elif counter.output.maker.params["length"] in (None, table.shape[indexed[0]]):
+            kept = [link for link in axes.links(node, 0) if link[0] not in indexed]
+            self._keep(node, node.output, (x.moved(kept, SCANNED) for _, x in self._tracks(node)))
+        else:
+            self._look_up(node, 0, indexed, is_by_data=True)
+
+    def _add_table(self, node: Node, indexed: Sequence[int], place: int = 0) -> Source:
+        source = self.flow.add(flow.TABLE, node.outputs, replaces=True)
+        shape = node.inputs[place].shape
+        kept = [(i, j) for i, j in axes.links(node, place) if i not in indexed]
+        source.features = [j for _, j in kept]
+        source.inputs = math.prod(shape[i] for i in indexed)
+        source.outputs = math.prod(shape[i] for i, _ in kept)
+        return source
+
+    def _look_up(self, node: Node, place: int, indexed: Sequence[int], is_by_data: bool) -> None:
+        """Rows are data from here on, but whole matrices or fixed rows may still be kernels."""
+        kept = [link for link in axes.links(node, place) if link[0] not in indexed]
+        batch = (
+            node.params["dimension_numbers"].operand_batching_dims if node.op == "gather" else ()
+        )
+        labels = {i: STACK if i in batch else OUT for i, _ in kept} | dict.fromkeys(indexed, IN)
+        tracks = [track for _, track in self._tracks(node, [place])]
+        source = self._add_table(node, indexed, place) if any(x.is_matrix for x in tracks) else None
+        for track in tracks:
+            is_indexed = not track.places.isdisjoint(indexed)
+            if is_indexed or track.is_factor:
+                self._note(
+                    Use(LOOKUP if is_indexed else PROJECTED, track, node, place, labels, source)
+                )
+        if not is_by_data and node.op == "gather" and len(indexed) == 1:
+            kept += [(indexed[0], j) for _, j in axes.links(node, 1)]
+        moved = [dataclasses.replace(x.moved(kept, PICKED), is_gathered=True) for x in tracks]
+        if not is_by_data or any(len(track.places) > 1 for track in moved):
+            self._keep(node, node.output, moved)
+        self._tables.add(node.output)
+
+    def _product(self, node: Node) -> None:
+        sides = [place for place in (0, 1) if node.inputs[place] in self.weights]
+        if len(sides) == 2:
+            left, right = map(self._likeness_to_data, node.inputs[:2])
+            if left == right and node.op != "conv_general_dilated":
+                self._compose(node)
+                return
+            sides = [int(left >= right)]
+        if not sides or not self._apply(node, sides[0]):
+            self._mix(node)
+
+    def _likeness_to_data(self, x: Value) -> tuple[bool, ...]:
+        tracks = self.weights[x].values()
+        covered = {place for track in tracks for places in track.along for place in places}
+        is_vector = not any(track.is_matrix for track in tracks)
+        return x in self._tables, len(covered) < len(x.shape), self.flow.is_data(x), is_vector
+
+    def _compose(self, node: Node) -> None:
+        tracks = self._tracks(node, (0, 1))
+        for place, track in tracks:
+            self._note(Use(FACTOR, track, node, place))
+        if not self.flow.has_input(node.output):
+            moved = (track.moved(axes.links(node, place), INNER) for place, track in tracks)
+            self._keep(node, node.output, moved)
+
+    def _apply(self, node: Node, place: int) -> bool:
+        """Note the product of the weight at `place` with data, and say whether it is a layer."""
+        weight, data = node.inputs[place], node.inputs[1 - place]
+        summed = [pair[place] for pair in axes.contracted(node)]
+        is_convolution = node.op == "conv_general_dilated"
+        if summed and not is_convolution and data not in self.weights and one_hots.is_one_hot(data):
+            self._look_up(node, place, summed, is_by_data=True)
+            return True
+        labels = dict.fromkeys(range(len(weight.shape)), IN)
+        labels |= dict.fromkeys([*axes.groups(node), *dict(axes.links(node, place))], STACK)
+        labels |= dict.fromkeys(dict(axes.free(node, place)), OUT)
+        tracks = [track for _, track in self._tracks(node, [place])]
+        is_input = (is_convolution and not place) or (
+            weight in self._tables and not self.flow.is_data(data) and data not in self.weights
+        )
+        kernels = [] if is_input or not summed else _kernels(tracks, labels, weight)
+        for track in tracks:
+            if track not in kernels:
+                self._note(Use(FED if is_input else MIXED, track, node, place))
+        if not kernels:
+            return False
+        source = self._add_layer(flow.LAYER, node, place)
+        source.leaves = [track.leaf for track in kernels]
+        for track in kernels:
+            self.statistics |= self.flow.upstream[weight] & self._layers[track.leaf]
+            self._layers[track.leaf] |= source.bit
+            self._note(Use(KERNEL, track, node, place, labels, source))
+        for _, track in self._tracks(node, [1 - place]):
+            self._note(Use(FED, track, node, 1 - place, source=source))
+        return True
+
+    def _add_layer(self, kind: str, node: Node, place: int) -> Source:
+        source = self.flow.add(kind, node.outputs, replaces=True)
+        shape, outputs = node.inputs[place].shape, axes.free(node, place)
+        source.inputs = math.prod(shape[pair[place]] for pair in axes.contracted(node))
+        source.takes, source.features = [node.inputs[1 - place]], [j for _, j in outputs]
+        source.outputs = math.prod(shape[i] for i, _ in outputs)
+        if kind == flow.LAYER:
+            passed = (j for _, j in axes.free(node, 1 - place))
+            self.tokens |= self.dimensions.all_of(node.output, passed)
+        return source
+
+    def _mix(self, node: Node) -> None:
+        """A product that is no leaf's layer may be attention, or a frozen model's layer."""
+        operands, summed = node.inputs[:2], axes.contracted(node)
+        if not summed or not any(map(self.flow.is_data, operands)):
+            return
+        active = [self.flow.is_activation(x) for x in operands]
+        own = [[j for _, j in axes.free(node, place)] for place in (0, 1)]
+        if all(active):
+            if all(own):
+                source = self.flow.add(flow.ATTENTION, node.outputs, replaces=True)
+                source.takes, source.features = operands, [*own[0], *own[1]]
+            return
+        place = int(active[0] or (not active[1] and self.flow.has_input(operands[0])))
+        over = self.dimensions.all_of(operands[0], (i for i, _ in summed))
+        has_outputs = any(node.output.shape[j] > 1 for j in own[place])
+        if (
+            has_outputs
+            and over.isdisjoint(self.tokens)
+            and not one_hots.is_one_hot(operands[place])
+        ):
+            self._add_layer(flow.FROZEN, node, place)
+
+
+def _indexed_axes(node: Node) -> list[int]:
+    """The axes of which a gather or a dynamic slice takes single entries."""
+    shape, sizes = node.inputs[0].shape, node.params["slice_sizes"]
+    if node.op == "gather":
+        moving = node.params["dimension_numbers"].start_index_map
+    else:
+        moving = [i for i, x in enumerate(node.inputs[1 : 1 + len(shape)]) if x.scalar() is None]
+    return [axis for axis in moving if sizes[axis] == 1 < shape[axis]]
+
+
+def _kernels(tracks: list[Track], labels: Mapping[int, str], weight: Value) -> list[Track]:
+    """The leaves in a product's `weight` that are matrices, and not just their scales."""
+
+    def is_kernel(track: Track) -> bool:
+        found = {labels[place] for places in track.along for place in places}
+        if track.is_factor:
+            return bool(track.places)
+        if track.is_matrix:
+            return found >= {IN, OUT}
+        stands_alone = not any(other.is_matrix for other in tracks)
+        long = {labels[place] for place in track.places}
+        is_whole = track.places >= weight.varying_axes()
+        return stands_alone and is_whole and (long == {IN} or found >= {IN, OUT})
+
+    return list(filter(is_kernel, tracks))
