@@ -6,6 +6,7 @@ import optax
 
 from optx import compat, rules, sign_decay, testing
 from optx import pickles as pickles
+from optx import states as states
 from optx.arrays.indexed_slices import IndexedSlices
 from optx.base.traits import declare
 from optx.base.values import Transformation, transformation

@@ -21,6 +21,7 @@ _MOVED = {
     "optimizers.sign": ("optimizers._addsign",),
     "optimizers.summed_squares": ("optimizers._adagrad",),
     "optimizers.trust_ratio": ("optimizers._lamb", "optimizers._lars"),
+    "wrappers.states": ("states",),
 }
 
 for _old, _homes in _MOVED.items():

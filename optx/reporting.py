@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx.base import traits, trees
+from optx.base import order, traits, trees
+from optx.base.types import Params, State
 
 
-def metrics(state: Any) -> dict[str, jax.Array]:
+def metrics(state: State) -> dict[str, jax.Array]:
     """A flat dict of scalars from `state`, through any nesting of chains and wrappers.
 
     | Key | Value |
@@ -21,9 +22,13 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     | `micro_step` | Calls so far in `accumulate`'s window |
 
     A key is there when the state has its value, and `log_norms` adds more. A group's keys start
-    with its pattern, as in `head/*/learning_rate`, and a repeated key is numbered, as in
+    with its pattern, as in `head/*/learning_rate`, and stand without it too if no other trains;
+    a repeated key is numbered, as in
     `learning_rate_2`. A stock Optax optimizer keeps its rate only under
     `optax.inject_hyperparams`. This works inside `jit`.
+
+    Args:
+        state: The optimizer's state, as `update` returned it or as restored into a template.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx
@@ -32,10 +37,25 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         >>> {key: value.item() for key, value in optx.metrics(state).items()}
         {'grad_norm': 5.0, 'step': 1, 'learning_rate': 0.5}
     """
-    return _of_chain(trees.unboxed(state))
+    return _of_chain(_checked(state))
 
 
-def _of_chain(state: Any) -> dict[str, Any]:
+def _checked(state: State) -> State:
+    """`state` without Flax's boxes. Only its parts' types say what their arrays are."""
+    state = trees.unboxed(state)
+    is_typed = any(hasattr(part, "_fields") for part in traits.parts(state))
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, Mapping))
+    if not is_typed and any(isinstance(node, Mapping) and node for node in nodes):
+        raise TypeError(
+            "state is plain data, which doesn't say what its arrays are. Restore it into "
+            "tx.init(params), or convert it with optx.migrate(state, tx, params, previous=tx). "
+            "For an nnx.Optimizer, pass its opt_state."
+        )
+    order.check_order(state)
+    return state
+
+
+def _of_chain(state: State) -> dict[str, Any]:
     found: dict[str, Any] = {}
     stages = traits.stages(state)
     for part in stages:
@@ -47,7 +67,7 @@ def _of_chain(state: Any) -> dict[str, Any]:
     return found
 
 
-def _of_part(part: Any) -> dict[str, Any]:
+def _of_part(part: State) -> dict[str, Any]:
     declared = traits.traits_of(part)
     inside: dict[str, Any] = {}
     for group, state in traits.wrapped(part):
@@ -78,11 +98,15 @@ def _kind(key: str) -> str:
     return _unnumbered(key).rpartition("/")[2]
 
 
-def eval_params(state: Any, params: Any) -> Any:
+def eval_params(state: State, params: Params) -> Params:
     """The weights to evaluate or export, in the structure and dtypes of `params`.
 
     They are the average that `average_weights` keeps, or the point x of a schedule-free optimizer,
     found through any nesting. A leaf that has neither is returned as it is.
+
+    Args:
+        state: The optimizer's state, as `update` returned it or as restored into a template.
+        params: The weights that are being trained.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx
@@ -92,4 +116,4 @@ def eval_params(state: Any, params: Any) -> Any:
         >>> print(params, optx.eval_params(state, params))
         [-1.] [-0.25]
     """
-    return traits.evaluated(trees.unboxed(state), params)
+    return traits.evaluated(_checked(state), params)

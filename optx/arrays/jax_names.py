@@ -131,3 +131,8 @@ def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
     functions, params = params if isinstance(params, tuple) else ((), params)
     result = eqn.primitive.bind(*functions, *args, **params)
     return result if eqn.primitive.multiple_results else [result]
+
+
+def on_host(x: Any) -> bool:
+    """Whether the type of `x` says that it lies in host memory."""
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host

@@ -126,9 +126,9 @@ def _by_rows(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
     return partitioned(add_up, abs_sq(_in_units(lax.stop_gradient(x), factor, dtype)))
 
 
-def layer_norms(x: jax.Array, axis_name: Hashable | None = None) -> jax.Array:
-    """The norm of each index of the first axis."""
-    x, others = widen(x), tuple(range(1, x.ndim))
+def layer_norms(x: jax.Array, axis_name: Hashable | None = None, axis: int = 0) -> jax.Array:
+    """The norm of each index of an `axis`."""
+    x, others = widen(x), tuple(other for other in range(x.ndim) if other != axis)
     unit = jnp.clip(jnp.abs(lax.stop_gradient(x)).max(others, initial=0), 1e-30, 1e30)
     unit = unit if axis_name is None else lax.pmax(unit, axis_name)
     total = abs_sq(x / lax.expand_dims(unit, others).astype(x.dtype)).sum(others)

@@ -5,6 +5,7 @@ depend on sharding. `jax.random` would write a whole array of bits to memory fir
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,16 +21,28 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def random_bits(key: jax.Array, shape: tuple[int, ...], rows: jax.Array | None = None) -> jax.Array:
-    """Uniform uint32 values of `shape` from a well-mixed `key`, or those of a table's `rows`."""
-    index = key
-    for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        along = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        if axis == 0 and rows is not None:
-            along = lax.broadcast_in_dim(rows.astype(jnp.uint32), shape, (0,))
-        index = index + along * stride
-    return mix(index)
+def places(shape: tuple[int, ...]) -> list[jax.Array]:
+    """For each axis, what each index along it adds to the number of an element."""
+    strides = (math.prod(shape[axis + 1 :]) % 2**32 for axis in range(len(shape)))
+    return [lax.iota(jnp.uint32, n) * np.uint32(k) for n, k in zip(shape, strides, strict=True)]
+
+
+def places_of_rows(rows: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    """The `places` of some `rows` of a table, which together have this `shape`."""
+    return [rows.astype(jnp.uint32) * np.uint32(math.prod(shape[1:]) % 2**32), *places(shape)[1:]]
+
+
+def numbered(shape: tuple[int, ...], at: Sequence[jax.Array] | None = None) -> jax.Array:
+    """Each element's number in an array of `shape`, or in a larger one if it lies `at` these."""
+    along = enumerate(places(shape) if at is None else at)
+    return sum((lax.broadcast_in_dim(x, shape, (axis,)) for axis, x in along), jnp.uint32(0))
+
+
+def random_bits(
+    key: jax.Array, shape: tuple[int, ...], at: Sequence[jax.Array] | None = None
+) -> jax.Array:
+    """Uniform uint32 values from a well-mixed `key`, for the elements that `numbered` gives."""
+    return mix(key + numbered(shape, at))
 
 
 def round_to(x: jax.Array, dtype: Any, bits: jax.Array | None = None) -> jax.Array:
@@ -53,6 +66,16 @@ def round_to(x: jax.Array, dtype: Any, bits: jax.Array | None = None) -> jax.Arr
         rounded = jnp.where(small, jnp.floor(x / grid + offset) * grid, rounded)
     # NaN and Inf stay out of the bit trick, and rounding alone never overflows.
     return straight_through(jnp.where(jnp.abs(x) <= float(info.max), rounded, x), exact)
+
+
+def move(weight: jax.Array, update: jax.Array, bits: jax.Array | None = None) -> jax.Array:
+    """The 16-bit update that takes a 16-bit `weight` to `weight + update`, rounded by `bits`.
+
+    It is exact unless the step is about as large as the weight.
+    """
+    old = weight.astype(jnp.float32)
+    new = round_to(old + update.astype(jnp.float32), weight.dtype, bits)
+    return (new - old).astype(weight.dtype)
 
 
 @jax.custom_jvp

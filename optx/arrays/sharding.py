@@ -1,6 +1,6 @@
 """Keep arrays where their parameters are, on automatic and explicit meshes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -101,3 +101,36 @@ def _identity(x: Any) -> Any:
 def zero_count(params: Any, shape: tuple[int, ...] = ()) -> jax.Array:
     """A step counter for the state of `params`."""
     return replicated(jnp.zeros(shape, jnp.int32), params)
+
+
+def to_device(tree: Any) -> Any:
+    """`tree`, with the arrays that are in host memory brought to their devices."""
+    return jax.tree.map(lambda x: _moved(x, "device") if jax_names.on_host(x) else x, tree)
+
+
+def to_host(tree: Any) -> Any:
+    """`tree` in the pinned host memory of its devices."""
+    return jax.tree.map(lambda x: x if jax_names.on_host(x) else _moved(x, "pinned_host"), tree)
+
+
+def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, in host memory if `other` is."""
+    return to_host(x) if jax_names.on_host(other) else x
+
+
+def _moved(x: jax.Array, kind: str) -> jax.Array:
+    if not jax_names.is_traced(x):
+        return jax.device_put(x, x.sharding.with_memory_kind(kind))
+    return jax.device_put(x, jax.memory.Space.Device if kind == "device" else jax.memory.Space.Host)
+
+
+def varying(tree: Any) -> tuple[Hashable, ...]:
+    """The axes of the enclosing `shard_map` along which any array of `tree` may differ."""
+    traced = filter(jax_names.is_traced, jax.tree.leaves(tree))
+    return tuple(sorted({axis for x in traced for axis in jax_names.varying_axes(x)}, key=str))
+
+
+def mapped_axes(axis_name: Hashable | None, found: Iterable[Hashable]) -> Hashable | None:
+    """The axes to reduce over: `axis_name` if it is given, or else those `found`, or None."""
+    axes = tuple(sorted(set(found), key=str)) if axis_name is None else axis_name
+    return None if axes == () else axes

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Collection
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,7 @@ class _ScalarType(Protocol):
     def dtype(self) -> Any: ...
 
 
-_DtypeName: TypeAlias = Literal["float32", "float64", "bfloat16", "int8"]
-StateDtype: TypeAlias = _DtypeName | np.dtype | type | _ScalarType | None
+StateDtype: TypeAlias = str | np.dtype | type | _ScalarType | None
 
 T = TypeVar("T")
 
@@ -70,12 +69,14 @@ def scheduled(name: str, value: Any, interval: str = "[0, inf)") -> ScalarOrSche
     return value if callable(value) else number(name, value, interval)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """Return `value` if it is a whole number, known now, of at least `least`."""
+def whole(name: str, value: Any, least: int = 1, most: int = 2**31 - 1) -> int:
+    """Return `value` if it is a whole number, known now, from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} is {value!r}; pass a Python int of at least {least}.")
     if int(value) < least:
         raise ValueError(f"{name} is {value}; pass a whole number of at least {least}.")
+    if int(value) > most:
+        raise ValueError(f"{name} is {value}; pass a whole number of at most {most:,}.")
     return int(value)
 
 

@@ -4,6 +4,7 @@ A chain of Optax's hides its stages, but their states lie open. A wrapper theref
 wraps from the state.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
+
+from optx.base.types import Params, State
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -35,7 +38,11 @@ class Traits:
     gated: bool = False
     delays: bool = False
     rounds: bool = False
+    final: bool = False
+    keeps_zero: bool = False
     has_rate: bool = False
+    keeps_rounding: bool = False
+    lists_keywords: bool = False
     own_shapes: bool = False
     inner: tuple[str, ...] | None = ()
     grouped: bool = False
@@ -46,6 +53,8 @@ class Traits:
     revise: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
     rate_factor: Callable[[Any], Any] | None = None
     stepped: Callable[[Any], Any] | None = None
+    members: Callable[[list[str]], list[str]] | None = None
+    note_loss: Callable[[Any, Any, Any], tuple[Any, Any]] | None = None
     evaluate: Callable[[Any, Any], Any] | None = None
     restore_leaves: Callable[[Any, Any, Mapping[str, Any]], Any] | None = None
 
@@ -58,10 +67,12 @@ FOREIGN = Traits(inner=None, buffers=None, metrics=_count)
 """What is assumed of a state that declares nothing. None stands for "any field"."""
 
 
-@functools.singledispatch
-def traits_of(state: Any) -> Traits:
+_DECLARED: dict[type, Traits] = {}
+
+
+def traits_of(state: State) -> Traits:
     """What the type of `state` has declared."""
-    return FOREIGN
+    return next((_DECLARED[kind] for kind in type(state).__mro__ if kind in _DECLARED), FOREIGN)
 
 
 def declare(**traits: Any) -> Callable[[Kind], Kind]:
@@ -78,7 +89,11 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
     | `gated` | False | It reads the gate among its extra arguments |
     | `delays` | False | An update may come on a later call than its gradient |
     | `rounds` | False | It has to see 16-bit parameters as they are |
-    | `has_rate` | False | It takes `rate_scale` |
+    | `final` | False | It acts on the new weights, so no stage may follow it |
+    | `keeps_zero` | False | A zero gives zero and moves no state, so it may follow a guard |
+    | `has_rate` | False | It takes `rate_scale`, and counts its steps in `count` |
+    | `keeps_rounding` | False | A chain must not round its 16-bit weights stochastically |
+    | `lists_keywords` | False | Its `update` refuses extra arguments that it doesn't know |
     | `own_shapes` | False | Its gradients don't have the structure of its parameters |
     | `inner` | () | The fields that hold a wrapped state |
     | `grouped` | False | Those fields map the names of groups to their states |
@@ -87,6 +102,8 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
     | `revise` | None | `(state, metrics of the inner states) ↦ metrics` |
     | `rate_factor` | None | `state ↦` what it multiplies the rate of its chain by |
     | `stepped` | None | `state ↦` whether the last call was a real step |
+    | `members` | None | `paths ↦` the name of each one's group |
+    | `note_loss` | None | `(state, loss, share) ↦ (state, mean)`, for each call of a window |
     | `evaluate` | None | `(state, params) ↦` the weights for `optx.eval_params` |
     | `restore_leaves` | None | `(new, old, {path: keep}) ↦` the state with some leaves undone |
 
@@ -106,36 +123,40 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
         for field in (*(declared.inner or ()), *(declared.buffers or ())):
             if field not in getattr(kind, "_fields", ()):
                 raise ValueError(f"{kind.__name__} has no field {field!r}; name one that it has.")
-        traits_of.register(kind, lambda state: declared)
+        _DECLARED[kind] = declared
         return kind
 
     return register
 
 
-declare_own = functools.partial(declare, native=True, scope="element")
-"""`declare`, with the defaults that hold for nearly all of optx's states."""
+def declare_own(**traits: Any) -> Callable[[Kind], Kind]:
+    """`declare` for optx's own states, with the defaults that hold for nearly all of them."""
+    return lambda kind: declare(**{"native": True, "scope": "element"} | traits)(_twin(kind))
+
+
+def _twin(kind: type, **members: Any) -> Any:
+    """A copy of a `NamedTuple` class, with which other copies can be registered for `isinstance`.
+
+    A subclass won't do, because Levanter saves only direct subclasses of `tuple`.
+    """
+    return abc.ABCMeta(kind.__name__, (tuple,), {**vars(kind), **members})
 
 
 def redeclared(kind: Kind, **changes: Any) -> Kind:
     """A state type with the fields of `kind`, for traits that depend on a part's arguments."""
-    usual = traits_of.dispatch(kind)(None)
+    usual = _DECLARED[kind]
     different = {name: value for name, value in changes.items() if getattr(usual, name) != value}
-    return _subclass(kind, tuple(sorted(different.items()))) if different else kind
+    return _variant(kind, tuple(sorted(different.items()))) if different else kind
 
 
 @functools.cache
-def _subclass(kind: type, changes: tuple[tuple[str, Any], ...]) -> Any:
-    members = {
-        "__slots__": (),
-        "__module__": kind.__module__,
-        "__reduce__": lambda state: (_unpickled, (kind, changes, tuple(state))),
-    }
-    traits = vars(traits_of.dispatch(kind)(None)) | dict(changes)
-    return declare(**traits)(type(kind.__name__, (kind,), members))
+def _variant(kind: Any, changes: tuple[tuple[str, Any], ...]) -> Any:
+    twin = _twin(kind, __reduce__=lambda state: (_unpickled, (kind, changes, tuple(state))))
+    return declare(**vars(_DECLARED[kind]) | dict(changes))(kind.register(twin))
 
 
-def _unpickled(kind: type, changes: tuple[tuple[str, Any], ...], fields: tuple[Any, ...]) -> Any:
-    return _subclass(kind, changes)(*fields)
+def _unpickled(kind: type, changes: tuple[tuple[str, Any], ...], fields: tuple[Any, ...]) -> State:
+    return _variant(kind, changes)(*fields)
 
 
 def is_part(node: Any) -> bool:
@@ -143,7 +164,11 @@ def is_part(node: Any) -> bool:
     return hasattr(node, "_fields") or (type(node) is tuple and not node)
 
 
-def stages(state: Any) -> list[Any]:
+def _is_state(node: Any) -> bool:
+    return is_part(node) or (type(node) is tuple and any(map(_is_state, node)))
+
+
+def stages(state: State) -> list[Any]:
     """The states of the stages of a chain, named or not, or just `state`."""
     if not (type(state) is tuple or isinstance(state, dict | list)):
         return [state]
@@ -151,19 +176,19 @@ def stages(state: Any) -> list[Any]:
     return [stage for item in items for stage in stages(item)] or [state]
 
 
-def wrapped(part: Any) -> list[tuple[str | None, Any]]:
+def wrapped(part: State) -> list[tuple[str | None, Any]]:
     """The states that `part` wraps, each with the name of its group if it has groups."""
     declared = traits_of(part)
     if declared.inner is None:
         contents = list(part) if is_part(part) else part
-        return [(None, node) for node in jax.tree.leaves(contents, is_part) if is_part(node)]
+        return [(None, node) for node in jax.tree.leaves(contents, _is_state) if _is_state(node)]
     fields = [getattr(part, field) for field in declared.inner]
     if declared.grouped:
         return [group for groups in fields for group in groups.items()]
     return [(None, state) for state in fields]
 
 
-def parts(state: Any) -> Iterator[Any]:
+def parts(state: State) -> Iterator[Any]:
     """Every transformation's state in `state`, from the outside in."""
     for part in stages(state):
         yield part
@@ -171,27 +196,43 @@ def parts(state: Any) -> Iterator[Any]:
             yield from parts(inner)
 
 
-def any_part(state: Any, *traits: str) -> bool:
+def any_part(state: State, *traits: str) -> bool:
     """Whether any part of `state` declares one of `traits`."""
     return any(getattr(traits_of(part), trait) for part in parts(state) for trait in traits)
 
 
-def stepped(state: Any) -> jax.Array | None:
-    """Whether the call that gave `state` was a real step; None if every call is."""
-    flags = []
+def stepped(state: State, paths: list[str]) -> list[jax.Array | None]:
+    """For each path, whether the call that gave `state` was a real step; None if every call is."""
+    flags: list[list[jax.Array]] = [[] for _ in paths]
     for part in stages(state):
-        if own := traits_of(part).stepped:
-            flags.append(own(part))
-        inside = [stepped(inner) for _, inner in wrapped(part)]
-        known = [flag for flag in inside if flag is not None]
-        if not traits_of(part).grouped:
-            flags += known
-        elif known and len(known) == len(inside):  # A step of any group is a step.
-            flags.append(jnp.any(jnp.array(known)))
-    return jnp.all(jnp.array(flags)) if flags else None
+        declared = traits_of(part)
+        found = [[declared.stepped(part)] * len(paths)] if declared.stepped else []
+        inside = [(name, stepped(inner, paths)) for name, inner in wrapped(part)]
+        if declared.grouped:
+            found.append(_of_own_group(dict(inside), declared, paths))
+        else:
+            found += [column for _, column in inside]
+        for column in found:
+            for own, flag in zip(flags, column, strict=True):
+                own += [] if flag is None else [flag]
+    distinct = {tuple(map(id, own)): own for own in flags if own}
+    joined = {key: functools.reduce(jnp.logical_and, own) for key, own in distinct.items()}
+    return [joined.get(tuple(map(id, own))) for own in flags]
 
 
-def evaluated(state: Any, params: Any) -> Any:
+def _of_own_group(groups: dict[Any, list[Any]], declared: Traits, paths: list[str]) -> list[Any]:
+    """Each leaf's flag in its group. Where it has none that is known, any group's step counts."""
+
+    def of_any(i: int) -> Any:
+        flags = [own[i] for own in groups.values()]
+        unsure = not flags or any(flag is None for flag in flags)
+        return None if unsure else functools.reduce(jnp.logical_or, flags)
+
+    names = declared.members(paths) if declared.members else [None] * len(paths)
+    return [groups[name][i] if name in groups else of_any(i) for i, name in enumerate(names)]
+
+
+def evaluated(state: State, params: Params) -> Params:
     """`params` as each part of `state` would have them evaluated."""
     for part in stages(state):
         if evaluate := traits_of(part).evaluate:
@@ -202,7 +243,7 @@ def evaluated(state: Any, params: Any) -> Any:
     return params
 
 
-def _schedule_free_point(state: Any, params: Any) -> Any:
+def _schedule_free_point(state: Any, params: Params) -> Params:
     """Optax's own function, on the leaves that the optimizer has if it is one group's."""
 
     def point(z: Any, param: Any) -> Any:
@@ -224,7 +265,8 @@ def _injected_rate(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
 # The states of Optax's about which more is known than FOREIGN says.
 _STOCK: dict[type, dict[str, Any]] = {
     optax.PartitionState: {"inner": ("inner_states",), "grouped": True},
-    optax.InjectHyperparamsState: {"revise": _injected_rate},
+    optax.ScaleByBacktrackingLinesearchState: {"lists_keywords": True},
+    optax.ScaleByZoomLinesearchState: {"lists_keywords": True},
     optax.InjectStatefulHyperparamsState: {"revise": _injected_rate},
     optax.MultiStepsState: {"stepped": lambda state: state.mini_step == 0},
     optax.ApplyIfFiniteState: {"stepped": lambda state: state.last_finite},

@@ -10,6 +10,7 @@ import jax
 import optax
 
 from optx.arrays.indexed_slices import IndexedSlices
+from optx.base.types import Params, Tree
 
 _LEAF, MASKED = object(), object()
 
@@ -39,7 +40,7 @@ def _box(node: Any) -> str | None:
     return _flax_box(kind)
 
 
-def flatten(tree: Any) -> Flat:
+def flatten(tree: Tree) -> Flat:
     """Flatten `tree`, with paths like `params/Dense_0/kernel` in every framework."""
     leaves, treedef = jax.tree.flatten(tree, is_leaf)
     return Flat(list(_paths(treedef)), leaves, treedef)
@@ -71,12 +72,12 @@ def require_distinct(paths: Sequence[str]) -> None:
         raise ValueError(f"Two leaves have the path {show(repeated)}; rename the key that has a /.")
 
 
-def is_placeholder(params: Any) -> bool:
+def is_placeholder(params: Params) -> bool:
     """Whether `params` has no leaves, like the stand-in of `optax.tree_map_params`."""
     return not jax.tree.leaves(params, is_leaf)
 
 
-def unboxed(tree: Any) -> Any:
+def unboxed(tree: Tree) -> Tree:
     """`tree` with each of Flax's boxes replaced by what it holds."""
 
     def contents(node: Any) -> Any:
@@ -85,17 +86,11 @@ def unboxed(tree: Any) -> Any:
     return jax.tree.map(contents, tree, is_leaf=lambda x: _box(x) is not None)
 
 
-def without_empty_variables(tree: Any) -> Any:
-    """`tree` with None for each NNX variable on a mesh that holds None.
-
-    `nnx.eval_shape` fails on those. Off a mesh they stay, since saved states have them.
-    """
-    mesh_is_set = not jax.sharding.get_abstract_mesh().empty
+def without_empty_variables(tree: Tree) -> Tree:
+    """`tree` with None for each NNX variable that holds None, which NNX can't shard or save."""
 
     def is_empty(node: Any) -> bool:
-        if _box(node) != "Variable" or jax.tree.leaves(node):
-            return False
-        return mesh_is_set or getattr(node, "mesh", None) is not None
+        return _box(node) == "Variable" and not jax.tree.leaves(node)
 
     return jax.tree.map(lambda x: None if is_empty(x) else x, tree, is_leaf=is_empty)
 
@@ -110,13 +105,13 @@ def nearest(word: str, candidates: Iterable[str]) -> str:
     return ", ".join(map(repr, difflib.get_close_matches(word, list(candidates), 5, 0))) or "none"
 
 
-def masked_paths(tree: Any) -> list[str]:
+def masked_paths(tree: Tree) -> list[str]:
     """Where `optax.masked` or `optax.partition` took a leaf or a subtree out of `tree`."""
     paths, leaves, _ = flatten_with_masked(tree)
     return [path for path, leaf in zip(paths, leaves, strict=True) if leaf is MASKED]
 
 
-def flatten_with_masked(tree: Any) -> Flat:
+def flatten_with_masked(tree: Tree) -> Flat:
     def is_masked(node: Any) -> bool:
         return isinstance(node, optax.MaskedNode)
 

@@ -3,16 +3,22 @@
 The call is what they print, compare, hash and pickle as, so equal recipes share one `jit` trace.
 """
 
+import copy
 import dataclasses
 import functools
 import inspect
+import pkgutil
 import sys
+from collections import ChainMap, UserDict
 from collections.abc import Callable, Hashable, Mapping
+from types import MappingProxyType
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
 import jax
 import numpy as np
 import optax
+
+from optx.base.types import Params, Updates
 
 Arguments = ParamSpec("Arguments")
 State = TypeVar("State")
@@ -26,6 +32,11 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    key: Hashable = dataclasses.field(init=False)
+    """What equal calls have in common. It is taken at once, before an argument can change."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", (self.function, hashable(self.arguments)))
 
     @property
     def name(self) -> str:
@@ -44,18 +55,13 @@ class Call:
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    @functools.cached_property
-    def key(self) -> Hashable:
-        """What equal calls have in common."""
-        return self.function, hashable(self.arguments)
-
     def __repr__(self) -> str:
         keywords = (f"{name}={value!r}" for name, value in self.kwargs.items())
         return f"{self.name}({', '.join([*map(repr, self.args), *keywords])})"
 
 
 def hashable(value: Any) -> Hashable:
-    """A key that is equal for equal arguments. What can't be compared is equal only to itself."""
+    """A key that is equal for equal arguments. What can't be compared is equal to nothing."""
     if isinstance(value, Value):
         return value
     if isinstance(value, Mapping):  # In order, since the first pattern that matches wins.
@@ -69,8 +75,24 @@ def hashable(value: Any) -> Hashable:
             return value.dtype, value.shape, np.asarray(value).tobytes()
         hash(value)
     except TypeError:  # A tracer, say.
-        return "unhashable", id(value)
+        return object()
     return value
+
+
+class _Public:
+    """A call's function, which pickles under its shortest name, so that its file can move."""
+
+    def __init__(self, call: Call) -> None:
+        self._function, self._name = call.function, call.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module, _, name = self._name.rpartition(".")
+        if module.partition(".")[0] == "optx":
+            return pkgutil.resolve_name, (f"{module}:{name}",)
+        return functools.partial, (self._function,)
 
 
 class Value:
@@ -95,15 +117,15 @@ class Value:
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.call is None:
             return super().__reduce_ex__(protocol)
-        return functools.partial(self.call.function, **self.call.kwargs), self.call.args
+        return functools.partial(_Public(self.call), **self.call.kwargs), self.call.args
 
 
 class Update(Protocol[State]):
     """The signature of `Transformation.update`."""
 
     def __call__(
-        self, updates: Any, state: State, params: Any = None, **extra: Any
-    ) -> tuple[Any, State]: ...
+        self, updates: Updates, state: State, params: Params = None, **extra: Any
+    ) -> tuple[Updates, State]: ...
 
 
 class Transformation(Value, optax.GradientTransformationExtraArgs, Generic[State]):
@@ -118,7 +140,7 @@ class Transformation(Value, optax.GradientTransformationExtraArgs, Generic[State
         True
     """
 
-    init: Callable[[Any], State]
+    init: Callable[[Params], State]
     update: Update[State]
 
 
@@ -134,6 +156,11 @@ class ScheduleValue(Value):
 
 def transformation(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     """Make the `(init, update)` pairs that a function returns into values.
+
+    They then print, compare, hash and pickle as the call, and `optx.explain` can show them.
+
+    Args:
+        make: A function that returns a transformation.
 
     Examples:
         >>> import optx
@@ -163,15 +190,28 @@ def schedule(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     return _remembering(make, as_value)
 
 
-def _with_attributes(copy: Value, original: Value) -> Value:
-    vars(copy).update(vars(original))
-    return copy
+def _with_attributes(twin: Value, original: Value) -> Value:
+    vars(twin).update(vars(original))
+    return twin
+
+
+def keeping(**reduce: Callable[[Any], Any]) -> Callable[[Made], Made]:
+    """Under `transformation`, replace these keyword arguments by the little that the call needs."""
+
+    def mark(make: Made) -> Made:
+        vars(make)["keeps"] = reduce
+        return make
+
+    return mark
 
 
 def _remembering(make: Callable[..., Any], as_value: Callable[[Any], Value]) -> Any:
+    keeps = getattr(make, "keeps", {})
+
     @functools.wraps(make)
     def remembering(*args: Any, **kwargs: Any) -> Value:
-        args, kwargs = _copied(args), _copied(kwargs)
+        args = _copied(args)
+        kwargs = {name: keeps.get(name, _copied)(value) for name, value in kwargs.items()}
         made = as_value(make(*args, **kwargs))
         vars(made)["call"] = Call(remembering, args, kwargs)
         return made
@@ -181,8 +221,12 @@ def _remembering(make: Callable[..., Any], as_value: Callable[[Any], Value]) -> 
 
 def _copied(value: Any) -> Any:
     """`value` in containers of its own, which the caller can't change afterwards."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        dict.update(twin, {key: _copied(item) for key, item in value.items()})
+        return twin
+    if isinstance(value, ChainMap | MappingProxyType | UserDict):
+        return _copied(dict(value))
     if type(value) in (list, tuple, set):
         return type(value)(map(_copied, value))
     return value.copy() if isinstance(value, np.ndarray) else value

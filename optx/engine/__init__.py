@@ -1,4 +1,12 @@
-"""The engine turns a rule into a transformation. It alone knows of trees, dtypes and rows."""
+"""The engine turns a rule into a transformation. It alone knows of trees, dtypes and devices.
+
+A *rule* is an algorithm's maths on plain arrays, and its *slots* are what it keeps between steps.
+An optimizer's `Settings` give each leaf a `Plan`, which is all that is known before the numbers.
+
+To follow a gradient, read `step_tree`, which counts the step and hands out the leaves, and then
+`step_leaf`, which runs the rule on one. `step_matrices` does that for rules that see whole rows,
+matrices or tensors, and `rounds` takes a large leaf a few layers at a time.
+"""
 
 from optx.engine.rule import Rule
 from optx.engine.slot_access import Slots

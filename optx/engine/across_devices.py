@@ -3,76 +3,123 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx.arrays import jax_names
-from optx.arrays.sharding import partitioned
+from optx.arrays.sharding import partitioned, spec_of
+from optx.base.types import Tree
+from optx.model.views import STACK, View
+
+_EXPERT_AXES = ("expert", "experts", "ep")
 
 
-def mesh_of(tree: Any) -> Any:
+def mesh_of(tree: Tree) -> Any:
     """The mesh of several devices that `tree` is on; None if none, or inside a `shard_map`."""
     meshes = (jax_names.typed_sharding(x).mesh for x in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
 
 
-def resting_spec(shape: Sequence[int], mesh: Any) -> tuple[Any, ...]:
-    """How a stack of slots is kept: by whole matrices if they go round, or else by their rows."""
-    axis = next((i for i, size in enumerate(shape) if size and size % mesh.size == 0), None)
+class Share(NamedTuple):
+    """How the matrices along one axis of a leaf are spread over the devices."""
+
+    settled: tuple[str, ...] = ()
+    """The mesh axes that are known to divide them already."""
+    devices: int = 1
+    """Among how many devices they are divided, those included."""
+
+
+def shares(view: View, layers: int | None, x: jax.Array) -> dict[int, Share]:
+    """The `Share` of each axis of `x` that counts experts, and then of the one that counts layers.
+
+    An automatic mesh doesn't tell how `x` is sharded. There an axis named for experts is taken to
+    divide them, and the other devices are given whole runs of layers, as a sharding would.
+    """
+    axes = sorted((i for i, a in enumerate(view.axes) if a == STACK), key=lambda i: i == layers)
+    if (mesh := mesh_of(x)) is None:
+        return dict.fromkeys(axes, Share())
+    settled = {i: [a for a in jax.tree.leaves(spec_of(x)[i]) if mesh.shape[a] > 1] for i in axes}
+    for name in (a for a in mesh.auto_axes if a in _EXPERT_AXES and mesh.shape[a] > 1):
+        fits = (i for i in axes if i != layers and x.shape[i] % mesh.shape[name] == 0)
+        if (axis := max(fits, default=None)) is not None and not settled[axis]:
+            settled[axis] = [name]
+    known = {i: math.prod(mesh.shape[a] for a in settled[i]) for i in axes}
+    left, found = mesh.size // math.prod(known.values()), {}
+    for i in axes:
+        more = math.gcd(x.shape[i] // known[i], left)
+        found[i], left = Share(tuple(settled[i]), known[i] * more), left // more
+    return found
+
+
+def rests_by_matrices(counts: Mapping[int, int], view: View, mesh: Any) -> bool:
+    """Whether each device keeps the own-shaped slots of the matrices that it is dealt."""
+    stacks = [axis for axis in counts if view.axes[axis] == STACK]
+    return stacks == list(counts)[:1] != [] and counts[stacks[0]] % mesh.size == 0
+
+
+def resting_spec(shape: Sequence[int], by_matrices: bool, mesh: Any) -> tuple[Any, ...]:
+    """How a stack of slots is kept: by whole matrices, or else by their rows."""
+    fits = (i for i, size in enumerate(shape) if i and size and size % mesh.size == 0)
+    axis = 0 if by_matrices else next(fits, None)
     return tuple(mesh.axis_names if i == axis else None for i in range(len(shape)))
 
 
-@functools.partial(jax.jit, static_argnums=0, keep_unused=True)
-def made_at_rest(make: Callable[[jax.Array], jax.Array], param: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def made_at_rest(make: Callable[[jax.Array], jax.Array], view: Any, param: jax.Array) -> jax.Array:
     """The stack of slots `make(param)`, of which no device of the mesh ever holds all."""
-    mesh = mesh_of(param)
-    spec = resting_spec(jax.eval_shape(lambda p: partitioned(make, p), param).shape, mesh)
+    mesh, shape = mesh_of(param), jax.eval_shape(lambda p: partitioned(make, p), param).shape
+    spec = resting_spec(shape, rests_by_matrices(view.counts(param.shape), view, mesh), mesh)
     explicit = tuple((mesh.explicit_axes or None) if axes else None for axes in spec)
     return partitioned(lambda p: _constrained(make(p), mesh_of(p), spec), param, spec=explicit)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dealer:
-    """Deals the matrices of several leaves to the devices of an automatic mesh, and collects them.
+    """Deals the matrices of like leaves to the devices of an automatic mesh, and collects them.
 
     The batch is a grid with an axis for each axis of the mesh. XLA moves one mesh axis at a time
     with an all-to-all, from any sharding, but asked to move several it may gather everything.
 
     Attributes:
-        mesh: The mesh, or None for one device.
+        mesh: The mesh.
         leaves: The number of leaves.
-        count: The number of matrices in each.
-        settled: The mesh axes that already divide each leaf's matrices among them.
+        counts: The leading axes of each leaf's stack, which count its matrices.
+        shares: For some of those, by their place, how they are spread.
+        at_home: Whether the stacks already lie where they are to be worked on.
     """
 
     mesh: Any
     leaves: int
-    count: int
-    settled: tuple[str, ...] = ()
+    counts: tuple[int, ...]
+    shares: Mapping[int, Share]
+    at_home: bool = False
 
     def deal(self, *stacks: jax.Array) -> jax.Array:
         """The grid for one stack of each leaf."""
-        joined = jnp.stack(stacks, axis=1)
-        each, done = joined.shape[2:], len(self.settled)
-        grid = joined.reshape(*self._sizes[:done], self._real, *each)
-        if missing := math.prod(self._grid[done:]) - self._real:
-            grid = jnp.pad(grid, [(0, 0)] * done + [(0, missing)] + [(0, 0)] * len(each))
-        grid = grid.reshape(*self._grid, *each)
+        joined = jnp.stack(stacks, len(self.counts))
+        each = joined.shape[len(self.counts) + 1 :]
+        sizes, order = self._factors
+        moved = joined.reshape(*sizes, *each).transpose(
+            *order, *range(len(order), len(sizes + each))
+        )
+        runs = moved.reshape(*self._runs, *each)
+        missing = self._padded[-1] - self._runs[-1]
+        padding = [(0, 0)] * (len(self._runs) - 1) + [(0, missing)] + [(0, 0)] * len(each)
+        grid = (jnp.pad(runs, padding) if missing else runs).reshape(*self._grid, *each)
         for spec in self._stages:
             grid = _constrained(grid, self.mesh, spec)
         return grid
 
-    def map(self, fun: Callable[[Any, Any], Any], shared: Any, grids: Any) -> Any:
+    def map(self, fun: Callable[[Any, Any], Any], shared: Tree, grids: Tree) -> Tree:
         """`fun(shared, batch)` on each device, for its batch of the `grids`."""
-        if self.mesh is None:
-            return fun(shared, grids)
         ones = (1,) * len(self._axes)
 
-        def on_device(shared: Any, grids: Any) -> Any:
+        def on_device(shared: Tree, grids: Tree) -> Tree:
             batch = jax.tree.map(lambda x: x.reshape(x.shape[len(ones) :]), grids)
             return jax.tree.map(lambda x: x.reshape(ones + x.shape), fun(shared, batch))
 
@@ -89,41 +136,55 @@ class Dealer:
         """Each leaf's stack from a grid."""
         for spec in reversed(self._stages):
             grid = _constrained(grid, self.mesh, spec)
-        each, done = grid.shape[len(self._grid) :], len(self.settled)
-        padded = grid.reshape(*self._sizes[:done], math.prod(self._grid[done:]), *each)
-        real = jax.lax.slice_in_dim(padded, 0, self._real, axis=done)
-        return list(jnp.unstack(real.reshape(self.count, self.leaves, *each), axis=1))
-
-    def for_slots(self) -> "Dealer":
-        """The dealer for slots that are kept as `resting_spec` says."""
-        by_matrices = self.mesh is not None and self.count % self.mesh.size == 0
-        return dataclasses.replace(self, settled=self._axes) if by_matrices else self
+        each, (sizes, order) = grid.shape[len(self._grid) :], self._factors
+        padded = grid.reshape(*self._padded, *each)
+        runs = jax.lax.slice_in_dim(padded, 0, self._runs[-1], axis=len(self._runs) - 1)
+        moved = runs.reshape(*(sizes[i] for i in order), *each)
+        joined = moved.transpose(*np.argsort(order), *range(len(order), moved.ndim))
+        return list(
+            jnp.unstack(joined.reshape(*self.counts, self.leaves, *each), axis=len(self.counts))
+        )
 
     def rested(self, stack: jax.Array) -> jax.Array:
-        """A collected stack of such slots, where it is kept."""
-        if self.mesh is None:
-            return stack
-        return _constrained(stack, self.mesh, resting_spec(stack.shape, self.mesh))
+        """A stack of own-shaped slots, where it is kept."""
+        return _constrained(stack, self.mesh, resting_spec(stack.shape, self.at_home, self.mesh))
+
+    @property
+    def _settled(self) -> tuple[str, ...]:
+        return tuple(axis for share in self.shares.values() for axis in share.settled)
 
     @property
     def _axes(self) -> tuple[str, ...]:
-        if self.mesh is None:
-            return ()
         wide = (axis for axis, size in self.mesh.shape.items() if size > 1)
-        return self.settled + tuple(axis for axis in wide if axis not in self.settled)
+        return self._settled + tuple(axis for axis in wide if axis not in self._settled)
 
     @property
-    def _sizes(self) -> list[int]:
-        return [self.mesh.shape[axis] for axis in self._axes]
+    def _factors(self) -> tuple[tuple[int, ...], list[int]]:
+        """Each count as its settled devices, its other devices and the rest; and their order."""
+        sizes: list[int] = []
+        for place, count in enumerate(self.counts):
+            share = self.shares.get(place, Share())
+            settled = math.prod(self.mesh.shape[axis] for axis in share.settled)
+            sizes += [settled, share.devices // settled, count // share.devices]
+        first = [3 * place + factor for factor in (0, 1) for place in self.shares]
+        return (*sizes, self.leaves), first + [i for i in range(len(sizes) + 1) if i not in first]
+
+    @property
+    def _runs(self) -> tuple[int, ...]:
+        """The matrices as runs that stay on the same devices, before padding."""
+        settled = [self.mesh.shape[axis] for axis in self._settled]
+        devices = math.prod(share.devices for share in self.shares.values())
+        each = self.leaves * math.prod(self.counts) // devices
+        return *settled, devices // math.prod(settled), each
+
+    @property
+    def _padded(self) -> tuple[int, ...]:
+        sharers = self.mesh.size // math.prod(self._runs[:-1])
+        return *self._runs[:-1], math.ceil(self._runs[-1] / sharers) * sharers
 
     @property
     def _grid(self) -> tuple[int, ...]:
-        return *self._sizes, math.ceil(self.leaves * self.count / math.prod(self._sizes))
-
-    @property
-    def _real(self) -> int:
-        """The number of matrices, without padding, that share one index on the settled axes."""
-        return self.leaves * self.count // math.prod(self._sizes[: len(self.settled)])
+        return *(self.mesh.shape[a] for a in self._axes), math.prod(self._padded) // self.mesh.size
 
     @property
     def _stages(self) -> list[tuple[str | None, ...]]:
@@ -131,9 +192,9 @@ class Dealer:
 
         The first of them also keeps the devices' shares from propagating back to the parameters.
         """
-        axes, done = self._axes, len(self.settled)
+        axes, done = self._axes, len(self._axes if self.at_home else self._settled)
         waiting = range(len(axes) - done, 0, -1)
-        return [(*self.settled, *[None] * n, *axes[done + n :], None) for n in waiting]
+        return [(*axes[:done], *[None] * n, *axes[done + n :], None) for n in waiting]
 
 
 def _constrained(x: jax.Array, mesh: Any, leading: Sequence[Any]) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from optx.base import masks
+from optx.base.types import Params
 
 
 def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
@@ -22,7 +23,7 @@ def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
         )
 
 
-def decays_at(mask: Any, params: Any) -> Callable[[int], bool]:
+def decays_at(mask: Any, params: Params) -> Callable[[int], bool]:
     """Whether a position's leaf decays. Without `params` all do, so that their lack is reported."""
     taken = None if mask is None or params is None else masks.selected(mask, params)
     return lambda position: taken is None or taken[position]

@@ -1,7 +1,6 @@
 """Read optx's own keywords among the extra arguments of `update`."""
 
 import difflib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,27 +10,32 @@ import jax.numpy as jnp
 from optx.arrays.numerics import widen
 from optx.base import checks
 
+_KEYWORDS = ("weight", "flush", "loss", "rate_scale")
+_MEANT = {
+    **dict.fromkeys(["weights", "sample_weight", "sample_weights"], "weight"),
+    **dict.fromkeys(["learning_rate", "lr", "lr_scale", "learning_rate_scale"], "rate_scale"),
+    "losses": "loss",
+}
 
-def keyword(extra: Mapping[str, Any], name: str, default: Any = None) -> Any:
-    """The argument `name`. Optax has parts ignore unknown keywords, so warn of a near miss."""
-    if extra.get(name) is not None:
-        return extra[name]
-    for given in difflib.get_close_matches(name, extra.keys() - {name}, cutoff=0.75):
-        warnings.warn(
-            f"update got {given}=, which optx doesn't read; did you mean {name}=?", stacklevel=3
-        )
-    return default
+
+def refuse_slips(extra: Mapping[str, Any]) -> None:
+    """Refuse a slip for one of optx's keywords. Others pass by, as Optax requires."""
+    for given in extra.keys() - _KEYWORDS:
+        typos = [name for name in _KEYWORDS if sorted(name) == sorted(given)]
+        typos += difflib.get_close_matches(given, _KEYWORDS, cutoff=0.85)
+        if meant := _MEANT.get(given) or next(iter(typos), None):
+            raise TypeError(f"update got {given}=, which optx doesn't read; did you mean {meant}=?")
 
 
 def number(extra: Mapping[str, Any], name: str) -> Any:
     """The nonnegative number `name`, or None."""
-    value = keyword(extra, name)
+    value = extra.get(name)
     return None if value is None else checks.number(name, widen(value))
 
 
 def flag(extra: Mapping[str, Any], name: str, default: bool) -> Any:
     """The truth value `name`, which may be traced."""
-    value = keyword(extra, name, default)
+    value = default if extra.get(name) is None else extra[name]
     if not hasattr(value, "shape"):
         return checks.flag(name, value)
     if value.shape != ():

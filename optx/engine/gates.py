@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.base import trees
+from optx.base.types import State, Updates
 from optx.engine.gradients import zero_unless
 
 KEYWORD = "optx_gate"
@@ -21,14 +22,18 @@ KEYWORD = "optx_gate"
 
 @jax.tree_util.register_pytree_node_class
 class Gate:
-    """What all the wrappers round a part allow. A flag that is missing allows.
+    """What all the wrappers around a part allow. A flag that is missing allows.
 
     Attributes:
         keep: Whether the step counts at all.
         keep_leaf: For some paths, whether the gradient is real and not zeros that stand for None.
+        empty: Whether the call brought nothing, although it counts towards a window or ends one.
     """
 
-    def __init__(self, keep: Any = None, keep_leaf: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, keep: Any = None, keep_leaf: Mapping[str, Any] | None = None, empty: Any = None
+    ) -> None:
+        self.empty: jax.Array | None = empty
         self.keep: jax.Array | None = keep
         self.keep_leaf: dict[str, jax.Array] = dict(keep_leaf or {})
         # Weak, so that the arrays of a trace that has ended aren't kept or mistaken for others.
@@ -43,7 +48,7 @@ class Gate:
     @property
     def is_open(self) -> bool:
         """Whether it has no flag."""
-        return self.keep is None and not self.keep_leaf
+        return self.keep is None and self.empty is None and not self.keep_leaf
 
     def narrowed(self, keep: Any = None, keep_leaf: Mapping[str, Any] | None = None) -> "Gate":
         """This gate with more flags."""
@@ -55,9 +60,15 @@ class Gate:
         gate.keep = all_of([self.keep, keep])
         return gate
 
+    def emptied(self, empty: jax.Array) -> "Gate":
+        """This gate for a call that may have brought nothing."""
+        gate = self.with_leaves(self.keep_leaf)
+        gate.empty = empty if self.empty is None else self.empty | empty
+        return gate
+
     def with_leaves(self, keep_leaf: Mapping[str, Any]) -> "Gate":
         """A gate with other flags for the leaves, whose parts answer to this one's wrapper too."""
-        gate = Gate(self.keep, keep_leaf)
+        gate = Gate(self.keep, keep_leaf, self.empty)
         gate._settled = self._settled
         return gate
 
@@ -65,7 +76,7 @@ class Gate:
         """Whether the leaf at `path` may advance; None if it surely may."""
         return all_of([self.keep, self.keep_leaf.get(path)])
 
-    def settle(self, new: Any, old: Any) -> Any:
+    def settle(self, new: State, old: State) -> State:
         """Return `new`, having noted that it needs no selecting against `old`."""
         if not self.is_open:
             for after, before in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=False):
@@ -73,12 +84,12 @@ class Gate:
                     self._settled[id(after), id(before)] = after
         return new
 
-    def is_settled(self, new: Any, old: Any) -> bool:
+    def is_settled(self, new: State, old: State) -> bool:
         """Whether every array of `new` is unchanged, or was settled."""
         pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
         return all(a is b or self._settled.get((id(a), id(b))) is a for a, b in pairs)
 
-    def select(self, new: Any, old: Any) -> Any:
+    def select(self, new: State, old: State) -> State:
         """`new` if the step counts, and otherwise `old`, but for the arrays that were settled."""
         if (keep := self.keep) is None:
             return new
@@ -88,7 +99,7 @@ class Gate:
             old,
         )
 
-    def without_missing(self, updates: Any) -> Any:
+    def without_missing(self, updates: Updates) -> Updates:
         """`updates` with zeros at the leaves that aren't kept, so that they add to no norm."""
         if not self.keep_leaf:
             return updates
@@ -97,7 +108,7 @@ class Gate:
         return treedef.unflatten(zero_unless(self.keep_leaf.get(path), x) for path, x in pairs)
 
     def tree_flatten(self) -> tuple[Any, None]:
-        return (self.keep, self.keep_leaf), None
+        return (self.keep, self.keep_leaf, self.empty), None
 
     @classmethod
     def tree_unflatten(cls, _: None, flags: Any) -> "Gate":

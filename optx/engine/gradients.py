@@ -1,6 +1,6 @@
 """Line gradients up with parameters, refuse those that don't fit, and map over the rest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,9 @@ import optax
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import dtype_of, is_half, is_inexact, wide_dtype
+from optx.arrays.sharding import varying
 from optx.base import trees
+from optx.base.types import Gradient, Params, Tree, Updates
 
 
 class Leaf(NamedTuple):
@@ -22,7 +24,7 @@ class Leaf(NamedTuple):
     """Its index in the flattened tree."""
     as_passed: Any
     """Whatever stood here in the gradients, be it None or the float0 of an integer parameter."""
-    grad: Any
+    grad: Gradient
     """The gradient to act on, never narrower than the parameter; None to leave the leaf alone."""
     param: Any
     """The parameter, or None without `params`."""
@@ -38,7 +40,12 @@ class Leaf(NamedTuple):
         unknown = self.param is None and self.grad.dtype == jnp.float16
         return np.dtype(np.float32) if unknown else self.grad.dtype
 
-    def no_update(self) -> Any:
+    @property
+    def split_over(self) -> tuple[Hashable, ...]:
+        """The axes of the enclosing `shard_map` along which the weight differs."""
+        return varying([self.grad if self.param is None else self.param])
+
+    def no_update(self) -> Gradient:
         """An update that `optax.apply_updates` takes and that changes nothing."""
         if self.grad is not None:
             return map_values(jnp.zeros_like, self.grad)
@@ -65,14 +72,14 @@ class Places(NamedTuple):
     treedef: Any
     positions: list[int]
 
-    def unflatten(self, values: Iterable[Any]) -> Any:
+    def unflatten(self, values: Iterable[Any]) -> Tree:
         """The tree with `values` in these places."""
         leaves = [None] * self.treedef.num_leaves
         for position, value in zip(self.positions, values, strict=True):
             leaves[position] = value
         return self.treedef.unflatten(leaves)
 
-    def flatten(self, tree: Any) -> list[Any]:
+    def flatten(self, tree: Tree) -> list[Any]:
         """What a tree of this structure holds in these places."""
         leaves = jax.tree.leaves(tree, trees.is_leaf)
         if len(leaves) != self.treedef.num_leaves:
@@ -91,7 +98,7 @@ def _is_integer(x: Any) -> bool:
     return _is_array(x) and bool(jnp.issubdtype(dtype_of(x), jnp.integer))
 
 
-def line_up(updates: Any, params: Any, buffer: Any = None) -> tuple[list[Leaf], Places]:
+def line_up(updates: Updates, params: Params, buffer: Tree = None) -> tuple[list[Leaf], Places]:
     """The leaves of `updates` with their parameters, and the places to put results back in.
 
     `buffer` is a params-shaped tree from the state, with None at each leaf that isn't trained.
@@ -174,7 +181,7 @@ def _with_structure(grads: trees.Flat, reference: trees.Flat, name: str) -> tree
     return reference._replace(leaves=[given.get(path) for path in reference.paths])
 
 
-def _refuse_jax_sparse(updates: Any) -> None:
+def _refuse_jax_sparse(updates: Updates) -> None:
     for keys, node in jax.tree.leaves_with_path(updates, lambda x: jax_names.is_sparse_matrix(x)):
         if jax_names.is_sparse_matrix(node):
             raise TypeError(
@@ -258,24 +265,24 @@ def map_gradients(fun: Callable[[Leaf], Any], leaves: list[Leaf]) -> list[Any]:
     ]
 
 
-def map_values(fun: Callable[[jax.Array], jax.Array], x: Any) -> Any:
+def map_values(fun: Callable[[jax.Array], jax.Array], x: Gradient) -> Gradient:
     """Apply `fun`, which must keep zero at zero, to a dense array or to the listed rows."""
     return x.with_values(fun(x.values)) if isinstance(x, IndexedSlices) else fun(x)
 
 
-def scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Gradient, factor: Any) -> Gradient:
     """`x` times a real scalar, in at least float32."""
     dtype = wide_dtype([x])
     return map_values(lambda values: values.astype(dtype) * jnp.asarray(factor, dtype), x)
 
 
-def scaled_layers(x: jax.Array, factors: Any) -> jax.Array:
-    """`x` with each index of its first axis times its own real factor, in at least float32."""
-    dtype = wide_dtype([x])
-    return x.astype(dtype) * jax.lax.expand_dims(jnp.asarray(factors, dtype), range(1, x.ndim))
+def scaled_layers(x: jax.Array, factors: Any, axis: int = 0) -> jax.Array:
+    """`x` with each index of an `axis` times its own real factor, in at least float32."""
+    dtype, others = wide_dtype([x]), [other for other in range(x.ndim) if other != axis]
+    return x.astype(dtype) * jax.lax.expand_dims(jnp.asarray(factors, dtype), others)
 
 
-def zero_unless(flag: jax.Array | None, x: Any) -> Any:
+def zero_unless(flag: jax.Array | None, x: Gradient) -> Gradient:
     """`x`, but zeros if `flag` is false, even where `x` holds NaN. What isn't float passes."""
     if flag is None or not is_inexact(x):
         return x

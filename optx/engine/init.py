@@ -1,7 +1,9 @@
 """Make a state."""
 
+import contextlib
 import contextvars
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,9 +13,10 @@ from optx.arrays.numerics import is_inexact, real_dtype, wide_dtype
 from optx.arrays.sharding import replicated, zero_count
 from optx.base import masks, trees
 from optx.base.schedules import value_at
-from optx.base.traits import SlotTraits, redeclared
-from optx.base.types import Params
+from optx.base.traits import SlotTraits, redeclared, traits_of
+from optx.base.types import Params, State
 from optx.engine.gradients import per_leaf_shape
+from optx.engine.layout import new_slots
 from optx.engine.rule import Rule
 from optx.engine.settings import Settings
 from optx.engine.slots import RATE_INSIDE, Slot
@@ -24,37 +27,56 @@ from optx.engine.state import (
     restore_slots,
     restore_slots_and_counts,
 )
+from optx.model.views import Layers, Shape, View
+from optx.storage.formats import FORMATS
 
 _describing = contextvars.ContextVar("describing", default=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """What made a `RuleState`: the whole rule, and the rule that steps each leaf, by its path."""
+    """What made a state, as far as `migrate` has to know it.
 
-    rule: Rule
-    leaves: dict[str, Rule]
+    Attributes:
+        leaves: By its path, in order, the rule of each leaf that the state has anything for.
+        views: How that rule sees each.
+        scheduled: Whether any setting follows the step.
+        reduce: How a window combines its gradients.
+    """
+
+    leaves: dict[str, Rule | None] = dataclasses.field(default_factory=dict)
+    views: dict[str, View | Layers | None] = dataclasses.field(default_factory=dict)
+    scheduled: bool = False
+    reduce: str | None = None
 
 
-def described(tx: Any, params: Params) -> Any:
-    """The shapes of `tx.init(params)`, in which each `RuleState` has the trait `recipe`.
+@contextlib.contextmanager
+def describing() -> Iterator[None]:
+    """Have every `init` give its state the trait `recipe`.
 
     A real state lacks it, since the states of a sweep could not be stacked if their types differed.
     """
     token = _describing.set(True)
     try:
-        return jax.eval_shape(lambda: tx.init(params))
+        yield
     finally:
         _describing.reset(token)
 
 
-def initial_state(settings: Settings, params: Any) -> RuleState:
+def noted(state: State, **recipe: Any) -> State:
+    """`state`, with this `Recipe` if it is being described."""
+    return redeclared(type(state), recipe=Recipe(**recipe))(*state) if _describing.get() else state
+
+
+def initial_state(settings: Settings, params: Params) -> RuleState:
     """The state for `params` before the first step."""
     paths, leaves, _ = trees.flatten(params)
     masks.selected(settings.mask, params)  # Refuse a bad mask now, not at the first step.
     settings.flags(params)
     positions = [i for i, leaf in enumerate(leaves) if leaf is not None and is_inexact(leaf)]
-    treatments = settings.treatments(params, positions)
+    plans = settings.plans(params, positions)
+    if settings.factors and positions:
+        settings.factors(params)
     count, rate = zero_count(params), None
     if settings.learning_rate is not None:
         dtype = real_dtype(wide_dtype(leaves[i] for i in positions))
@@ -64,16 +86,19 @@ def initial_state(settings: Settings, params: Any) -> RuleState:
     slots: dict[str, Any] = {
         k: {} if slot.shape else blank for k, slot in settings.rule.all_slots.items()
     }
-    kind = _state_type(settings)
-    if _describing.get():
-        rules = {paths[i]: treatment.rule for i, treatment in treatments.items()}
-        kind = redeclared(kind, recipe=Recipe(settings.rule, rules))
-    state = kind(count, leaf_counts, rate, slots, {})
+    state = noted(
+        _state_type(settings, {jnp.shape(leaves[i]) for i in positions})(
+            count, leaf_counts, rate, slots, {}
+        ),
+        leaves={paths[i]: plan.rule for i, plan in plans.items()},
+        views={paths[i]: plan.view for i, plan in plans.items()},
+        scheduled=settings.is_scheduled,
+    )
     if trees.is_placeholder(params):
         return _outline(settings, state)
     table = SlotTable(state)
-    for i, treatment in treatments.items():
-        table.write(i, paths[i], treatment.new_slots(paths[i], leaves[i]))
+    for i, plan in plans.items():
+        table.write(i, paths[i], new_slots(plan, paths[i], leaves[i]))
     state = table.state()
     if state.scales or any(slot.shape for slot in settings.rule.all_slots.values()):
         trees.require_distinct(paths)
@@ -88,37 +113,63 @@ def _outline(settings: Settings, state: RuleState) -> RuleState:
     return state._replace(slots=slots, scales=state.count if settings.state_dtype else {})  # type: ignore[arg-type]
 
 
-def _state_type(settings: Settings) -> type[RuleState]:
+def _state_type(settings: Settings, shapes: set[Shape]) -> type[RuleState]:
     rule, has_rate = settings.rule, settings.learning_rate is not None
-
-    def traits(name: str, slot: Slot) -> SlotTraits:
-        meaning = None if slot.meaning == RATE_INSIDE and not has_rate else slot.meaning
-        return SlotTraits(name, slot.shape is None, meaning, slot.nonnegative)
-
     return redeclared(
         RuleState,
-        scope=_packing_scope(settings),
+        scope=_packing_scope(settings, shapes),
         lazy=settings.lazy,
         has_rate=has_rate,
-        slots=tuple(traits(name, slot) for name, slot in sorted(rule.all_slots.items())),
+        keeps_rounding=settings.rounding == "nearest",
+        slots=_slot_traits(settings),
         evaluate=rule.evaluate and Evaluate(rule.evaluate),
         restore_leaves=restore_slots if settings.shared_count else restore_slots_and_counts,
     )
 
 
-def _packing_scope(settings: Settings) -> str | None:
-    """The scope of the whole optimizer, or None where `pack` has to find it out."""
+def _slot_traits(settings: Settings) -> tuple[SlotTraits, ...]:
+    def traits(name: str, slot: Slot) -> SlotTraits:
+        has_rate = settings.learning_rate is not None
+        meaning = None if slot.meaning == RATE_INSIDE and not has_rate else slot.meaning
+        return SlotTraits(name, slot.shape is None, meaning, slot.nonnegative)
+
+    return tuple(traits(name, slot) for name, slot in sorted(settings.rule.all_slots.items()))
+
+
+def check_state(settings: Settings, state: State) -> None:
+    """Refuse another rule's state, even one whose slots have the same names."""
+    remedy = "or convert another recipe's with optx.migrate(state, tx, params, previous=old_tx)"
+    slots = settings.rule.all_slots
+    if not isinstance(state, RuleState) or state.slots.keys() != slots.keys():
+        raise TypeError(
+            f"state is not this transformation's, which has the slots {list(slots)}; call "
+            f"update(gradients, state, params) with the state that its init returned, {remedy}."
+        )
+    for found, own in zip(traits_of(state).slots, _slot_traits(settings), strict=False):
+        if found.meaning != own.meaning:
+            raise TypeError(
+                f"The state's slot {own.name!r} is of the kind {found.meaning or 'usual'!r}, and "
+                f"this optimizer's of the kind {own.meaning or 'usual'!r}; pass its own, {remedy}."
+            )
+
+
+def _packing_scope(settings: Settings, shapes: set[Shape]) -> str | None:
+    """The scope of the whole optimizer, or None if its rule names none."""
     rule = settings.rule
     if rule.scope != "element":
         return rule.scope
-    if settings.mask is not None or settings.cautious or settings.state_dtype == jnp.int8:
+    blockwise = settings.state_dtype and not FORMATS[settings.state_dtype].elementwise
+    if settings.mask is not None or settings.factors or settings.cautious or blockwise:
         return "tensor"
     # A whole buffer may share a slot that is one number, but no other shape.
-    has_shapes = any(slot.shape for slot in rule.slots.values())
-    return "element" if rule.declares_scope and not has_shapes else None
+    if any(
+        slot.shape(*shape) != () for slot in rule.slots.values() if slot.shape for shape in shapes
+    ):
+        return "tensor"
+    return "element" if rule.declares_scope else None
 
 
-def refilled(settings: Settings, state: RuleState, params: Any) -> RuleState:
+def refilled(settings: Settings, state: RuleState, params: Params) -> RuleState:
     """`state` with a tree for each slot that `optax.tree.set(state, mu=0)` made one number."""
     slots = settings.rule.all_slots
     numbers = {k: x for k, x in state.slots.items() if _is_number(x) and not slots[k].shape}

@@ -1,7 +1,7 @@
 """What a rule is."""
 
-import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
@@ -40,13 +40,14 @@ class Rule:
     Args:
         update: The function.
         slots: Each slot's name, with a `Slot` or just its initial value.
-        scope: What the function has to see at once. A rule that doesn't say is elementwise.
+        scope: What the function has to see at once. A rule that doesn't say is taken to be
+            elementwise, but `pack` refuses it.
         otherwise: For a matrix rule, the elementwise rule for the leaves that aren't hidden
             matrices: embeddings, the output head, biases and norms.
         first: For a matrix rule, an elementwise function with the arguments of `update`, whose
             result `update` gets as `g`. On a mesh, slots that only it uses stay where they are.
-        coarse: For a matrix rule, whether accelerators may round `g` and the direction to bfloat16,
-            which halves what they exchange.
+        coarse: For a matrix rule, whether accelerators may exchange `g` and the direction in 16
+            bits.
         idle_steps: The number of a leaf's first steps that neither move nor decay it.
         applies_rate: Whether `update` multiplies by `step.rate` itself, as rules do that keep the
             rate inside a momentum buffer.
@@ -55,8 +56,7 @@ class Rule:
         evaluate: `evaluate(param, **slots)` gives the weight for `optx.eval_params`, if that isn't
             the one that is trained.
         **hyperparameters: Passed on to `update`. A callable is a schedule, and arrives as its
-            value at the 0-based step. Anything but an array must be hashable. If `update` has an
-            argument that is named like an option above, it gets that option's value instead.
+            value at the 0-based step. Anything but an array must be hashable.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -76,71 +76,50 @@ class Rule:
         scope: Scope | None = None,
         otherwise: "Rule | None" = None,
         first: Callable[..., jax.Array] | None = None,
-        coarse: bool | None = None,
-        idle_steps: int | None = None,
+        coarse: bool = False,
+        idle_steps: int = 0,
         applies_rate: bool = False,
-        applies_decay: bool | None = None,
+        applies_decay: bool = False,
         evaluate: Callable[..., jax.Array] | None = None,
         **hyperparameters: Any,
     ) -> None:
-        options: dict[str, Any] = {
-            "scope": scope,
-            "otherwise": otherwise,
-            "first": first,
-            "coarse": coarse,
-            "idle_steps": idle_steps,
-            "applies_decay": applies_decay,
-            "evaluate": evaluate,
-        }
-        for name, argument in _own_arguments(update).items():
-            if name in options and (
-                options[name] is not None or argument.default is argument.empty
-            ):
-                hyperparameters[name] = options.pop(name)
         _check_function("update", update, hyperparameters)
+        if first is not None:
+            _check_function("first", first, hyperparameters)
         if not isinstance(slots, Mapping | None):
             raise TypeError(f"slots is {slots!r}; map names to initial values, as in {{'mu': 0}}.")
-        self.update = update
-        self.slots = {name: as_slot(name, slot) for name, slot in (slots or {}).items()}
-        self.applies_rate = checks.flag("applies_rate", applies_rate)
-        self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
-        self._set_options(**{name: x for name, x in options.items() if x is not None})
-
-    def _set_options(
-        self,
-        scope: Scope | None = None,
-        otherwise: "Rule | None" = None,
-        first: Callable[..., jax.Array] | None = None,
-        coarse: bool = False,
-        idle_steps: int = 0,
-        applies_decay: bool = False,
-        evaluate: Callable[..., jax.Array] | None = None,
-    ) -> None:
-        if first is not None:
-            _check_function("first", first, self.hyperparameters)
         if (first or coarse) and scope != "matrix":
             raise ValueError(f"scope is {scope!r}, but first and coarse are for 'matrix' rules.")
         if not (evaluate is None or callable(evaluate)):
             raise TypeError(f"evaluate is {evaluate!r}; pass a function of (param, **slots).")
+        self.update, self.first, self.evaluate = update, first, evaluate
+        self.slots = {name: as_slot(name, slot) for name, slot in (slots or {}).items()}
+        self.hyperparameters = {k: _as_hyperparameter(k, v) for k, v in hyperparameters.items()}
         self.scope = "element" if scope is None else checks.choice("scope", scope, get_args(Scope))
         self.declares_scope = scope is not None
         self.otherwise = None if otherwise is None else self._checked_otherwise(otherwise)
-        self.first, self.coarse = first, checks.flag("coarse", coarse)
+        self.coarse = checks.flag("coarse", coarse)
         self.idle_steps = checks.whole("idle_steps", idle_steps, 0)
+        self.applies_rate = checks.flag("applies_rate", applies_rate)
         self.applies_decay = checks.flag("applies_decay", applies_decay)
-        self.evaluate = evaluate
 
     @property
     def all_slots(self) -> dict[str, Slot]:
         """Its slots and those of `otherwise`."""
         return (self.otherwise.slots if self.otherwise else {}) | self.slots
 
+    def replace(self, **changes: Any) -> "Rule":
+        """This rule with some attributes changed, and not checked again."""
+        rule = object.__new__(Rule)
+        vars(rule).update(self.__getstate__() | changes)
+        return rule
+
     def with_slots(self, slots: Mapping[str, Slot]) -> "Rule":
         """This rule with some of its slots declared anew."""
-        rule = copy.copy(self)
-        rule.slots = {name: slots.get(name, slot) for name, slot in self.slots.items()}
-        rule.otherwise = self.otherwise and self.otherwise.with_slots(slots)
-        return rule
+        return self.replace(
+            slots={name: slots.get(name, slot) for name, slot in self.slots.items()},
+            otherwise=self.otherwise and self.otherwise.with_slots(slots),
+        )
 
     def _checked_otherwise(self, other: Any) -> "Rule":
         if self.scope != "matrix" or not isinstance(other, Rule) or other.scope != "element":
@@ -159,14 +138,18 @@ class Rule:
         return other
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rule) and self._key() == other._key()
+        return isinstance(other, Rule) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
+    @functools.cached_property
     def _key(self) -> Hashable:
         slots = {name: vars(slot) for name, slot in self.slots.items()}
-        return values.hashable(vars(self) | {"slots": slots})
+        return values.hashable(dict(sorted((vars(self) | {"slots": slots}).items())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_key"}
 
     def __repr__(self) -> str:
         given = {"scope": self.scope} | ({"otherwise": self.otherwise} if self.otherwise else {})
@@ -175,13 +158,10 @@ class Rule:
         return f"optx.Rule({name}, {list(self.slots)}, {options})"
 
 
-def _own_arguments(update: Any) -> dict[str, inspect.Parameter]:
-    """The arguments of `update` after g, slots and step."""
-    arguments = inspect.signature(update).parameters if callable(update) else {}
-    return dict(list(arguments.items())[3:])
-
-
 def _check_function(name: str, function: Any, hyperparameters: Mapping[str, Any]) -> None:
+    own = list(inspect.signature(function).parameters)[3:] if callable(function) else []
+    if taken := set(own) & set(Rule.__init__.__kwdefaults__ or ()):
+        raise TypeError(f"{name} has the argument {min(taken)!r}, an option of Rule; rename it.")
     try:
         inspect.signature(function).bind(None, None, None, **hyperparameters)
     except TypeError as error:

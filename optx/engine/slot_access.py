@@ -11,6 +11,7 @@ import numpy as np
 
 from optx.arrays.indexed_slices import put_rows, take_rows
 from optx.arrays.numerics import is_inexact, real_dtype, wide_dtype
+from optx.arrays.rounding import straight_through
 from optx.arrays.sharding import sharded_like
 from optx.engine.slots import Slot
 from optx.engine.step import Step
@@ -36,7 +37,7 @@ class Slots:
     _dtype: np.dtype
     _rows: jax.Array | None
     _keep: jax.Array | None
-    _unrounded: dict[str, jax.Array]
+    _assigned: dict[str, jax.Array]
 
     def __init__(
         self,
@@ -49,14 +50,18 @@ class Slots:
     ) -> None:
         """Assignments replace entries of `stored`: only its `rows` if given, and only if `keep`."""
         vars(self).update(_stored=stored, _declared=declared, _step=step, _dtype=dtype)
-        vars(self).update(_rows=rows, _keep=keep, _unrounded={})
+        vars(self).update(_rows=rows, _keep=keep, _assigned={})
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._unrounded:
-            return self._unrounded[name]
         if (part := self._part(name)) is None:
             return None
-        return formats.format_of(part).decode(part, dtype_for(self._declared[name], self._dtype))
+        slot, assigned = self._declared[name], self._assigned.get(name)
+        if assigned is not None and slot.dtype is not None and is_inexact(part.values):
+            return assigned  # As with Optax's mu_dtype, this step goes on with it unrounded.
+        value = formats.format_of(part).decode(part, dtype_for(slot, self._dtype))
+        if assigned is None or is_inexact(part.values):
+            return value
+        return straight_through(value, assigned.astype(value.dtype))  # Codes have no derivative.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (old := self._part(name)) is None:
@@ -73,9 +78,9 @@ class Slots:
             value = jnp.zeros_like(old.values, wide_dtype([value])) + value
         if is_scalar or slot.shape is not None:
             value = sharded_like(jnp.asarray(value), old.values)
-        if slot.dtype is not None and is_inexact(old.values):
-            self._unrounded[name] = value  # As with Optax's mu_dtype, this step goes on with it.
-        form = formats.format_of(old, stochastic=slot.dtype is None)
+        self._assigned[name] = value
+        is_fixed = slot.dtype is not None and is_inexact(old.values)
+        form = formats.Plain(slot.dtype) if is_fixed else formats.format_of(old)
         if self._keep is not None:
             # The old value encodes to itself. To select afterwards, XLA would copy the slot.
             value = jnp.where(self._keep, value, form.decode(old, dtype_for(slot, self._dtype)))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from optx.arrays.numerics import wide_dtype
 from optx.base import trees
 from optx.base.traits import declare_own, redeclared, traits_of
+from optx.base.types import Params
 from optx.storage import formats
 from optx.storage.formats import Stored
 
@@ -119,7 +120,7 @@ class Evaluate(NamedTuple):
 
     function: Callable[..., jax.Array]
 
-    def __call__(self, state: RuleState, params: Any) -> Any:
+    def __call__(self, state: RuleState, params: Params) -> Any:
         paths, leaves, treedef = trees.flatten(params)
         positions = {path: position for position, path in enumerate(paths)}
         table = SlotTable(state)

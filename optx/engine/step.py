@@ -33,7 +33,8 @@ class Step:
     _rate: jax.Array | None
     _param: jax.Array | None
     _weight_decay: jax.Array | None
-    _rows: jax.Array | None = None
+    _places: list[jax.Array] | None = None
+    """Where `g` lies in its leaf, if it is only a part."""
     _layer: jax.Array | None = None
     """Which of its leaf's matrices or layers this is."""
     _lazy: bool = False
@@ -90,7 +91,7 @@ class Step:
             rounding.mix(jnp.asarray(seed, jnp.uint32)) + self._counts.astype(jnp.uint32)
         )
 
-    def dither(self, seed: int = 0) -> jax.Array:
+    def dither(self, seed: int | jax.Array = 0) -> jax.Array:
         """Like `random_bits`, but each element's values are spread evenly over the steps.
 
         Rounding a slow average with these leaves an error of about one rounding step, where
@@ -100,14 +101,14 @@ class Step:
         """
         golden = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
         counts = self._counts.astype(jnp.uint32)
-        start = self._bits(np.uint32(seed) + (counts if self._lazy else counts // 4096))
+        start = self._bits(jnp.uint32(seed) + (counts if self._lazy else counts // 4096))
         return start + self._own(counts * golden)
 
     def _bits(self, keys: jax.Array) -> jax.Array:
         key = self._own(rounding.mix(rounding.mix(keys) + jnp.arange(len(keys), dtype=jnp.uint32)))
         if self._layer is not None:
             key = rounding.mix(key + self._layer.astype(jnp.uint32))
-        return rounding.random_bits(key, self._g.shape, self._rows)
+        return rounding.random_bits(key, self._g.shape, self._places)
 
     def _own(self, per_leaf: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice(per_leaf, [self._position], [1]).reshape(())

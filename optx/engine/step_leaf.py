@@ -1,131 +1,131 @@
-"""One step of one leaf: merge rows, gather, widen, run the rule, round, store, scatter."""
+"""One step of one leaf: merge rows, gather, widen, run the rule, store, decay, round."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
+from optx.arrays import rounding
 from optx.arrays.fences import Index
 from optx.arrays.indexed_slices import IndexedSlices, densified, take_rows
-from optx.arrays.numerics import alignment, real_dtype, wide_dtype, widen
+from optx.arrays.numerics import alignment, is_half, real_dtype, wide_dtype, widen
+from optx.base.types import Gradient
+from optx.engine.settings import Plan
 from optx.engine.slot_access import Slots
-from optx.engine.slots import Slot
 from optx.engine.step import Step
 from optx.storage.formats import Stored
 
 
-class Plan(NamedTuple):
-    """What is fixed when a step is traced. It is hashable, so equal leaves are traced once."""
-
-    update: Callable[..., jax.Array]
-    scope: str
-    slots: tuple[tuple[str, Slot], ...]
-    constants: tuple[tuple[str, Any], ...]
-    applies_rate: bool
-    decay: str | None
-    """How the engine applies the weight decay; None if the rule does."""
-    lazy: bool
-    cautious: bool
-    cautious_decay: bool
-    stacked: bool
-    first: Callable[..., jax.Array] | None
-    coarse: bool
-    idle_steps: int
-
-
-class Shared(NamedTuple):
-    """The values of this step that all leaves of a rule share."""
+class Scalars(NamedTuple):
+    """The numbers of this step that leaves with one plan share."""
 
     counts: jax.Array
+    """Every leaf's count of gradients, this one included."""
     rate: Any
+    weight_decay: Any
     hyperparameters: dict[str, Any]
+    """Those that are arrays. The plan's rule has the others."""
+    salt: Any
+    """It keeps two optimizers from rounding their weights alike."""
 
 
-class Inputs(NamedTuple):
-    """One leaf's own arrays."""
+class Arrays(NamedTuple):
+    """What is one leaf's own."""
 
-    place: Index
-    """Its place in `Shared.counts`."""
-    grad: Any
+    grad: Gradient
     param: jax.Array | None
     stored: dict[str, Stored]
-    weight_decay: Any
+    position: Index
+    """Its place in `Scalars.counts`."""
     keep: jax.Array | None
+    """Whether its slots may change; None if they surely may."""
+    places: list[jax.Array] | None = None
+    """Where these arrays lie in the leaf, if they are only a part; see `rounding.places`."""
 
 
-Outputs = tuple[Any, dict[str, Stored]]
+Stepped: TypeAlias = tuple[Gradient, dict[str, Stored]]
+"""A leaf's update, and its new slots."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.numpy_dtype_promotion("standard")  # A rule may mix real slots with complex gradients.
-def step_elements(plan: Plan, shared: Shared, inputs: Inputs) -> Outputs:
-    """An elementwise rule's update for one leaf, and its new slots."""
-    leaf = OpenLeaf(plan, shared, inputs)
-    return leaf.close(run_rule(plan, shared, leaf.g, leaf.slots, leaf.step))
+def step_elements(plan: Plan, scalars: Scalars, leaves: list[Arrays]) -> list[Stepped]:
+    """Step leaves whose rule is elementwise."""
+    opened = [OpenLeaf(plan, scalars, arrays) for arrays in leaves]
+    return [
+        x.close(run_rule(plan, plan.rule.update, scalars, x.g, x.slots, x.step)) for x in opened
+    ]
 
 
-def run_rule(plan: Plan, shared: Shared, g: jax.Array, slots: Slots, step: Step) -> jax.Array:
-    """The rule's direction."""
-    arrays = {k: jnp.asarray(x, real_dtype(g.dtype)) for k, x in shared.hyperparameters.items()}
-    direction = plan.update(g, slots, step, **dict(plan.constants), **arrays)
+def run_rule(
+    plan: Plan, function: Callable[..., Any], scalars: Scalars, g: Any, slots: Slots, step: Step
+) -> jax.Array:
+    """Call one of the rule's functions with its hyperparameters."""
+    arrays = {k: jnp.asarray(x, real_dtype(g.dtype)) for k, x in scalars.hyperparameters.items()}
+    direction = function(g, slots, step, **plan.rule.hyperparameters, **arrays)
     if getattr(direction, "shape", None) != g.shape:
         raise ValueError(f"The rule returned {direction!r}; return an array of shape {g.shape}.")
     return direction
 
 
 class OpenLeaf:
-    """A leaf as plain arrays, between the work before its rule and the work after."""
+    """A leaf as the `g`, `slots` and `step` of a rule. `close` makes an update of its direction."""
 
-    def __init__(self, plan: Plan, shared: Shared, inputs: Inputs) -> None:
-        grad, param, self._stored = inputs.grad, inputs.param, dict(inputs.stored)
+    def __init__(self, plan: Plan, scalars: Scalars, arrays: Arrays) -> None:
+        grad, param, places = arrays.grad, arrays.param, arrays.places
+        self._plan, self._salt, self._stored = plan, scalars.salt, dict(arrays.stored)
         dtype = wide_dtype([grad, param, *(slot.values for slot in self._stored.values())])
-        self._plan = plan
-        self._merged = grad.merged() if plan.lazy and isinstance(grad, IndexedSlices) else None
-        if self._merged is None:
-            g, rows = densified(widen(grad)).astype(dtype), None
+        self._rows = grad.merged() if plan.lazy and isinstance(grad, IndexedSlices) else None
+        if self._rows is None:
+            g, indices = densified(widen(grad)).astype(dtype), None
         else:
-            g, rows = self._merged.values.astype(dtype), self._merged.indices
-            param = None if param is None else take_rows(param, rows)
+            g, indices = self._rows.values.astype(dtype), self._rows.indices
+            param = None if param is None else take_rows(param, indices)
+            places = rounding.places_of_rows(self._rows.flat_indices(), g.shape)
         self.param = param
         self.rate, self.weight_decay = jax.tree.map(
-            lambda x: jnp.asarray(x, real_dtype(dtype)), (shared.rate, inputs.weight_decay)
+            lambda x: jnp.asarray(x, real_dtype(dtype)), (scalars.rate, scalars.weight_decay)
         )
-        position = inputs.place.value
-        flat = None if self._merged is None else self._merged.flat_indices()
-        self.step = Step(
-            g, shared.counts, position, self.rate, param, self.weight_decay, flat, _lazy=plan.lazy
-        )
-        self.slots = Slots(self._stored, dict(plan.slots), self.step, dtype, rows, inputs.keep)
-        coupled = self.weight_decay is not None and plan.decay == "coupled"
-        self.g = g + self.weight_decay * self.step.param if coupled else g
+        numbers = scalars.counts, arrays.position.value, self.rate
+        self.step = Step(g, *numbers, param, self.weight_decay, places, _lazy=indices is not None)
+        self.slots = Slots(self._stored, plan.rule.slots, self.step, dtype, indices, arrays.keep)
+        self.g = g + self.weight_decay * self.step.param if self._decays("coupled") else g
 
-    def close(self, direction: jax.Array) -> Outputs:
+    def close(self, direction: jax.Array) -> Stepped:
         """The update for the rule's `direction`, and the new slots."""
-        plan = self._plan
-        update = _cautious(direction, self.g, plan.stacked) if plan.cautious else direction
-        decay = None
-        if self.weight_decay is not None and plan.decay in ("decoupled", "unscaled"):
-            decay = self.weight_decay * self.step.param
-            if plan.cautious_decay:
-                decay = jnp.where(alignment(direction, self.step.param) >= 0, decay, 0)
-        if decay is not None and plan.decay == "decoupled":
-            update = update + (self.step.rate * decay if plan.applies_rate else decay)
+        plan, step = self._plan, self.step
+        update = _cautious(direction, self.g, plan.layers) if plan.cautious else direction
+        if self._decays("decoupled"):
+            decay = self._decay(direction)
+            update = update + (step.rate * decay if plan.rule.applies_rate else decay)
         if self.rate is not None:
-            update = -update if plan.applies_rate else -self.rate * update
-        if decay is not None and plan.decay == "unscaled":
-            update = update - decay
-        if plan.idle_steps:
-            update = jnp.where(self.step.count > plan.idle_steps, update, 0)
-        if (merged := self._merged) is not None:
-            listed = jax.lax.expand_dims(merged.listed, range(1, update.ndim))
-            return merged.with_values(jnp.where(listed, update, 0)), self._stored
+            update = -update if plan.rule.applies_rate else -self.rate * update
+        if self._decays("unscaled"):
+            update = update - self._decay(direction)
+        if plan.rule.idle_steps:
+            update = jnp.where(step.count > plan.rule.idle_steps, update, 0)
+        if plan.rounds and self.param is not None and is_half(self.param):
+            update = rounding.move(self.param, update, step.dither(self._salt))
+        if (rows := self._rows) is not None:
+            listed = jax.lax.expand_dims(rows.listed, range(1, update.ndim))
+            update = rows.with_values(jnp.where(listed, update, 0))
         return update, self._stored
 
+    def _decays(self, kind: str) -> bool:
+        engine_applies_it = self.weight_decay is not None and not self._plan.rule.applies_decay
+        return engine_applies_it and self._plan.decay == kind
 
-def _cautious(direction: jax.Array, g: jax.Array, stacked: bool) -> jax.Array:
+    def _decay(self, direction: jax.Array) -> jax.Array:
+        decay = self.weight_decay * self.step.param
+        if not self._plan.cautious_decay:
+            return decay
+        return jnp.where(alignment(direction, self.step.param) >= 0, decay, 0)
+
+
+def _cautious(direction: jax.Array, g: jax.Array, layers: int | None) -> jax.Array:
     agrees = alignment(direction, g) > 0
-    axes = tuple(range(1 if stacked else 0, g.ndim))
+    axes = tuple(axis for axis in range(g.ndim) if axis != layers)
     share = agrees.mean(axes, dtype=real_dtype(g.dtype), keepdims=True)
     return jnp.where(agrees, direction, 0) / jnp.maximum(share, 1e-3)

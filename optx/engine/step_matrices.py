@@ -1,28 +1,33 @@
-"""Step the leaves of a rule that isn't elementwise.
+"""Step the leaves of a rule that sees whole rows, matrices or tensors.
 
-The engine decodes their slots, shows the rule its rows, matrices or layers, and encodes the slots
-again. All matrices of one shape are mapped as one batch, so compile time follows the shapes, and
-a mesh's devices share that batch out.
+The engine decodes their slots, shows the rule each matrix or layer, and encodes the slots again.
+Leaves of one shape are mapped together, and a mesh's devices share their matrices out.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx.arrays.sharding import partitioned, spec_of
-from optx.engine.across_devices import Dealer, mesh_of
+from optx.arrays import jax_names, rounding
+from optx.base.types import DType, Tree
+from optx.engine import layout
+from optx.engine.across_devices import Dealer, Share, mesh_of, rests_by_matrices
+from optx.engine.settings import Plan
 from optx.engine.slot_access import Slots
 from optx.engine.step import Step
-from optx.engine.step_leaf import Inputs, OpenLeaf, Outputs, Plan, Shared, run_rule
-from optx.engine.views import View, as_rows
+from optx.engine.step_leaf import Arrays, OpenLeaf, Scalars, Stepped, run_rule
+from optx.model.views import Layers, View, as_rows, cut, uncut
 from optx.storage.formats import Stored
 
+_LAPACK = {x.name for name, x in vars(jax.lax.linalg).items() if name.endswith("_p")}
 
-class _Arrays(NamedTuple):
-    """What a rule reads: in a leaf's shape, as the rule sees it, or stacked along a first axis."""
+
+class _Seen(NamedTuple):
+    """What a rule reads: in a leaf's shape, as the rule sees it, or in stacks of those."""
 
     g: jax.Array
     param: jax.Array | None
@@ -31,140 +36,199 @@ class _Arrays(NamedTuple):
     own: dict[str, jax.Array]
     """The slots with a shape of their own."""
     position: jax.Array
-    weight_decay: jax.Array | None
-    layer: jax.Array | None = None
+    number: Any = None
+    """A number that tells this matrix from the others of its leaf."""
 
 
 class _Result(NamedTuple):
-    """A direction and the new slots, with None for those that the rule left alone."""
+    """A direction, and the slots that the rule assigned."""
 
     direction: Any
     mirrors: dict[str, Any]
     own: dict[str, Any]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 @jax.numpy_dtype_promotion("standard")  # A rule may mix real slots with complex gradients.
-def step_batch(
-    plan: Plan, views: tuple[View | None, ...], shared: Shared, members: list[Inputs]
-) -> list[Outputs]:
-    """The updates and new slots of leaves with views of one shape, or of one leaf with no view."""
-    leaves = [OpenLeaf(plan, shared, inputs) for inputs in members]
-    arrays = [_arrays(plan, shared, *pair) for pair in zip(leaves, members, strict=True)]
-    like = [_Result(x.g, x.mirrors, x.own) for x in arrays]
-    run: Callable[..., list[_Result]] = _run_once
-    if views[0] is not None:
-        run = functools.partial(_run_mapped, views, _axes_of_stack(views[0], arrays[0].g))
-    results = partitioned(
-        functools.partial(run, plan),
-        shared._replace(rate=leaves[0].rate),
-        arrays,
-        spec=jax.tree.map(lambda x: jax.P(*spec_of(x)), like),
-    )
-    for leaf, result in zip(leaves, results, strict=True):
+def step_matrices(
+    plan: Plan, shares: Mapping[int, Share], scalars: Scalars, leaves: list[Arrays]
+) -> list[Stepped]:
+    """Step leaves of one shape. `shares` tells how their axes of matrices are spread."""
+    opened = [OpenLeaf(plan, scalars, arrays) for arrays in leaves]
+    scalars = scalars._replace(rate=opened[0].rate, weight_decay=opened[0].weight_decay)
+    seen = [_seen(plan, scalars, *pair) for pair in zip(opened, leaves, strict=True)]
+    if plan.view is None:
+        results = [_run_once(plan, scalars, x) for x in seen]
+    else:
+        results = _run_blocks(plan, plan.view, shares, scalars, seen)
+    for leaf, result in zip(opened, results, strict=True):
         for name, value in (result.mirrors | result.own).items():
-            if value is not None:
-                setattr(leaf.slots, name, value)
-    return [leaf.close(result.direction) for leaf, result in zip(leaves, results, strict=True)]
+            setattr(leaf.slots, name, value)
+    return [leaf.close(result.direction) for leaf, result in zip(opened, results, strict=True)]
 
 
-def _arrays(plan: Plan, shared: Shared, leaf: OpenLeaf, inputs: Inputs) -> _Arrays:
-    g = leaf.g
-    if plan.first is not None:
-        g = run_rule(plan._replace(update=plan.first), shared, g, leaf.slots, leaf.step)
-    held = [(name, slot) for name, slot in plan.slots if name in inputs.stored]
-    mirrors = {name: getattr(leaf.slots, name) for name, slot in held if not slot.shape}
-    own = {name: getattr(leaf.slots, name) for name, slot in held if slot.shape}
-    return _Arrays(g, leaf.param, mirrors, own, inputs.place.value, leaf.weight_decay)
+def _seen(plan: Plan, scalars: Scalars, leaf: OpenLeaf, arrays: Arrays) -> _Seen:
+    g, declared = leaf.g, plan.rule.slots
+    if plan.rule.first is not None:
+        g = run_rule(plan, plan.rule.first, scalars, g, leaf.slots, leaf.step)
+    slots = {name: getattr(leaf.slots, name) for name in arrays.stored}
+    mirrors = {name: x for name, x in slots.items() if not declared[name].shape}
+    own = {name: x for name, x in slots.items() if declared[name].shape}
+    numbers = None if plan.view is None else rounding.numbered(g.shape, arrays.places)
+    return _Seen(g, leaf.param, mirrors, own, arrays.position.value, numbers)
 
 
-def _axes_of_stack(view: View, g: jax.Array) -> tuple[str, ...]:
-    """The explicit mesh axes that divide a leaf's layers or experts among them."""
-    return tuple(jax.tree.leaves([spec_of(g)[axis] for axis in view.stack_axes]))
-
-
-def _run(plan: Plan, shared: Shared, x: _Arrays) -> _Result:
-    step = Step(x.g, shared.counts, x.position, shared.rate, x.param, x.weight_decay, None, x.layer)
+def _run(plan: Plan, scalars: Scalars, x: _Seen) -> _Result:
+    """The rule, on one of whatever it sees."""
+    counts, rate, decay = scalars.counts, scalars.rate, scalars.weight_decay
+    step = Step(x.g, counts, x.position, rate, x.param, decay, None, x.number)
     old = {name: Stored(value, {}) for name, value in (x.mirrors | x.own).items()}
     new = dict(old)
-    direction = run_rule(plan, shared, x.g, Slots(new, dict(plan.slots), step, x.g.dtype), step)
-    assigned = {name: None if new[name] is old[name] else new[name].values for name in old}
-    mirrors, own = ({name: assigned[name] for name in names} for names in (x.mirrors, x.own))
+    slots = Slots(new, plan.rule.slots, step, x.g.dtype)
+    direction = run_rule(plan, plan.rule.update, scalars, x.g, slots, step)
+    mirrors, own = (
+        {name: new[name].values for name in names if new[name] is not old[name]}
+        for names in (x.mirrors, x.own)
+    )
     return _Result(direction, mirrors, own)
 
 
-def _run_once(plan: Plan, shared: Shared, arrays: list[_Arrays]) -> list[_Result]:
-    (x,) = arrays
-    seen = as_rows(x.g.shape) if plan.scope == "row" else x.g.shape
-    result = _run(plan, shared, _shown(x, lambda a: a.reshape(seen)))
-    return [_put_back(result, lambda a: a.reshape(x.g.shape))]
+def _run_once(plan: Plan, scalars: Scalars, x: _Seen) -> _Result:
+    shape = as_rows(x.g.shape) if plan.rule.scope == "row" else x.g.shape
+    result = _run(plan, scalars, _shown(x, lambda a: a.reshape(shape)))
+    return _put_back(lambda a: a.reshape(x.g.shape), result)
 
 
-def _run_mapped(
-    views: Any, settled: tuple[str, ...], plan: Plan, shared: Shared, arrays: list[_Arrays]
+def _run_blocks(
+    plan: Plan, view: Any, shares: Mapping[int, Share], scalars: Scalars, leaves: list[_Seen]
 ) -> list[_Result]:
-    if any(x.weight_decay is not None for x in arrays):
-        arrays = [x if x.weight_decay is not None else _without_decay(x) for x in arrays]
-    stacks = [_stack(view, x) for view, x in zip(views, arrays, strict=True)]
-    mesh = mesh_of(arrays) if plan.scope == "matrix" and arrays[0].g.size else None
-    dealer = Dealer(mesh, len(stacks), len(stacks[0].g), settled if mesh else ())
-    run = functools.partial(_run_dealt, dealer, plan)
-    if plan.coarse and stacks[0].g.dtype == jnp.float32:
-        results = jax.lax.platform_dependent(
-            shared, stacks, cpu=run, default=functools.partial(run, travel=jnp.bfloat16)
-        )
+    """Run the rule on each block of equal matrices. Only a kernel of unequal parts has several."""
+    shape, declared, by_block = leaves[0].g.shape, plan.rule.slots, []
+    for i, (block, _) in enumerate(view.blocks(shape)):
+        parts = []
+        for x in leaves:
+            own = {k: layout.apart(declared[k], view, shape, a)[i] for k, a in x.own.items()}
+            part = _shown(x, lambda a, i=i: cut(view, a)[i])
+            parts.append(part._replace(own={k: a for k, a in own.items() if a is not None}))
+        by_block.append(_run_stacks(plan, block, shares, scalars, parts))
+
+    def joined(*blocks: _Result) -> _Result:
+        names = dict.fromkeys(name for x in blocks for name in x.own)
+        own = {k: layout.side_by_side(view, shape, [x.own.get(k) for x in blocks]) for k in names}
+        return _put_back(lambda *parts: uncut(view, list(parts)), *blocks)._replace(own=own)
+
+    return list(map(joined, *by_block))
+
+
+def _run_stacks(
+    plan: Plan,
+    view: View | Layers,
+    shares: Mapping[int, Share],
+    scalars: Scalars,
+    leaves: list[_Seen],
+) -> list[_Result]:
+    shape = leaves[0].g.shape
+    by_axis = view.counts(shape)
+    counts = tuple(by_axis.values())
+
+    def stacked(x: _Seen) -> _Seen:
+        x = _shown(x, view.grid)
+        number = x.number.max(tuple(range(len(counts), x.g.ndim)), initial=0)
+        own = {name: a.reshape(*counts, *a.shape[1:]) for name, a in x.own.items()}
+        return x._replace(own=own, position=jnp.full(counts, x.position), number=number)
+
+    def flat(a: jax.Array) -> jax.Array:
+        return a.reshape(view.shape(shape)[0], *a.shape[len(counts) :])
+
+    stacks = list(map(stacked, leaves))
+    mesh = mesh_of(leaves) if isinstance(view, View) and leaves[0].g.size else None
+    if mesh is None:
+        batch = jax.tree.map(lambda *parts: jnp.stack([flat(a) for a in parts], 1), *stacks)
+        merged = jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), batch)
+        result = _mapped(functools.partial(_run, plan), scalars, merged)
+        size = len(batch.g), len(stacks)
+        result = jax.tree.map(lambda a: a.reshape(*size, *a.shape[1:]), result)
+        results = [jax.tree.map(lambda a, i=i: a[:, i], result) for i in range(len(stacks))]
     else:
-        results = run(shared, stacks)
-    return [
-        _put_back(result, functools.partial(view.join, shape=x.g.shape))
-        for view, x, result in zip(views, arrays, results, strict=True)
-    ]
+        spread = {list(by_axis).index(axis): share for axis, share in shares.items()}
+        dealer = Dealer(mesh, len(stacks), counts, spread)
+        keeper = dataclasses.replace(dealer, at_home=rests_by_matrices(by_axis, view, mesh))  # type: ignore[arg-type]
+        results = _run_on_mesh(dealer, keeper, plan, scalars, stacks)
+        results = [
+            x._replace(own={name: keeper.rested(flat(a)) for name, a in x.own.items()})
+            for x in results
+        ]
+    return [_put_back(functools.partial(view.join, shape=shape), x) for x in results]
 
 
-def _run_dealt(
-    dealer: Dealer, plan: Plan, shared: Shared, stacks: list[_Arrays], travel: Any = None
+def _run_on_mesh(
+    dealer: Dealer, keeper: Dealer, plan: Plan, scalars: Scalars, stacks: list[_Seen]
 ) -> list[_Result]:
-    """Run the rule on each device's share. `g` and the direction `travel` in that dtype."""
-    dtype = stacks[0].g.dtype
-    travel, keeper = travel or dtype, dealer.for_slots()
+    """Run the rule on each device's share. The `keeper` deals the slots of their own shape."""
 
-    def run(shared: Shared, x: _Arrays) -> _Result:
-        result = _run(plan, shared, x._replace(g=x.g.astype(dtype)))
-        return result._replace(direction=result.direction.astype(travel))
+    def run(travel: DType, scalars: Scalars, stacks: list[_Seen]) -> list[_Result]:
+        def on_device(scalars: Scalars, x: _Seen) -> _Result:
+            result = _run(plan, scalars, x._replace(g=_unpacked(x.g)))
+            return result._replace(direction=_packed(result.direction, travel))
 
-    own = jax.tree.map(keeper.deal, *(x.own for x in stacks))
-    grids = jax.tree.map(dealer.deal, *(x._replace(g=x.g.astype(travel), own={}) for x in stacks))
-    result = dealer.map(jax.vmap(run, in_axes=(None, 0)), shared, grids._replace(own=own))
+        sent = (x._replace(g=_packed(x.g, travel), own={}) for x in stacks)
+        own = jax.tree.map(keeper.deal, *(x.own for x in stacks))
+        grids = jax.tree.map(dealer.deal, *sent)._replace(own=own)
+        result = dealer.map(functools.partial(_mapped, on_device), scalars, grids)
+        back = _Result(
+            *jax.tree.map(dealer.collect, (result.direction, result.mirrors)),
+            jax.tree.map(keeper.collect, result.own),
+        )
+        results = jax.tree.transpose(jax.tree.structure(result), None, back)
+        return [x._replace(direction=_unpacked(x.direction)) for x in results]
 
-    directions, mirrors = jax.tree.map(dealer.collect, (result.direction, result.mirrors))
-    own = jax.tree.map(lambda grid: [*map(keeper.rested, keeper.collect(grid))], result.own)
-    return [
-        _Result(direction.astype(dtype), _of_leaf(mirrors, i), _of_leaf(own, i))
-        for i, direction in enumerate(directions)
-    ]
-
-
-def _of_leaf(slots: dict[str, Any], i: int) -> dict[str, Any]:
-    return {name: None if stacks is None else stacks[i] for name, stacks in slots.items()}
-
-
-def _without_decay(x: _Arrays) -> _Arrays:
-    return x._replace(weight_decay=jnp.zeros((), x.g.real.dtype))
+    exact, bfloat16, float16 = (functools.partial(run, x) for x in (None, "bfloat16", "float16"))
+    if not (plan.rule.coarse and stacks[0].g.dtype == jnp.float32):
+        return exact(scalars, stacks)
+    # A TPU multiplies in bfloat16 anyway. Elsewhere float16 keeps three more bits.
+    return jax.lax.platform_dependent(scalars, stacks, cpu=exact, tpu=bfloat16, default=float16)
 
 
-def _stack(view: View, x: _Arrays) -> _Arrays:
-    """The leaf's matrices or layers, with the leaf's scalars repeated for each."""
-    x = _shown(x, view.split)
-    position, decay = jax.tree.map(lambda a: jnp.full(len(x.g), a), (x.position, x.weight_decay))
-    return x._replace(position=position, weight_decay=decay, layer=jnp.arange(len(x.g)))
+def _packed(x: jax.Array, dtype: DType) -> Any:
+    """Matrices as they travel. In float16 each comes with the size that brings it into range."""
+    if dtype != "float16":
+        return x if dtype is None else x.astype(dtype)
+    size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(x)).max((-2, -1)), 1e-30) / 2**14
+    return (x / size[..., None, None]).astype(dtype), size
 
 
-def _shown(x: _Arrays, show: Any) -> _Arrays:
+def _unpacked(x: Any) -> jax.Array:
+    if isinstance(x, tuple):
+        return x[0].astype(jnp.float32) * x[1][..., None, None]
+    return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x
+
+
+def _mapped(run: Callable[[Scalars, _Seen], _Result], scalars: Scalars, batch: _Seen) -> _Result:
+    """`run` on each of a `batch`: all at once, but in turn where a CPU would call LAPACK.
+
+    jaxlib's batched LAPACK calls wait for the thread pool from inside it, so two can deadlock.
+    """
+    once = jax.jit(lambda x: run(scalars, x))
+    at_once = jax.vmap(once)
+    if not _calls_lapack(jax.make_jaxpr(at_once)(batch).jaxpr):
+        return at_once(batch)
+    in_turn = functools.partial(jax.lax.map, once)
+    return jax.lax.platform_dependent(batch, cpu=in_turn, default=at_once)
+
+
+def _calls_lapack(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive.name in _LAPACK
+        or any(map(_calls_lapack, jax_names.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _shown(x: _Seen, show: Callable[..., jax.Array]) -> _Seen:
     """`x` with `show` applied to all that has the leaf's shape."""
-    g, param, mirrors = jax.tree.map(show, (x.g, x.param, x.mirrors))
-    return x._replace(g=g, param=param, mirrors=mirrors)
+    g, param, mirrors, number = jax.tree.map(show, (x.g, x.param, x.mirrors, x.number))
+    return x._replace(g=g, param=param, mirrors=mirrors, number=number)
 
 
-def _put_back(result: _Result, reshape: Any) -> _Result:
-    direction, mirrors = jax.tree.map(reshape, (result.direction, result.mirrors))
-    return _Result(direction, mirrors, result.own)
+def _put_back(reshape: Callable[..., Tree], *results: _Result) -> _Result:
+    direction, mirrors = jax.tree.map(reshape, *((x.direction, x.mirrors) for x in results))
+    return _Result(direction, mirrors, results[0].own)

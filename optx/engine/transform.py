@@ -3,17 +3,20 @@
 from typing import Any, Literal, TypeAlias, get_args
 
 from optx.base import checks, masks
-from optx.base.checks import checked_dtype
+from optx.base.types import Params, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask
 from optx.engine.init import initial_state
 from optx.engine.rule import Rule
-from optx.engine.settings import Settings
+from optx.engine.settings import Factors, Settings
 from optx.engine.state import RuleState
 from optx.engine.step_tree import step_tree
+from optx.model import stacks
 from optx.model.matrices import Overrides, checked_overrides
+from optx.storage import formats
 
 Decay: TypeAlias = Literal["coupled", "decoupled", "unscaled"]
+Rounding: TypeAlias = Literal["stochastic", "nearest"]
 
 
 @transformation
@@ -27,10 +30,14 @@ def optimizer(
     lazy: bool = False,
     state_dtype: checks.StateDtype = None,
     shared_count: bool = False,
-    stacked: masks.Patterns | None = None,
+    stacked: stacks.Stacked | None = None,
     matrices: Overrides | None = None,
     cautious: bool = False,
     cautious_decay: bool = False,
+    otherwise_learning_rate: checks.ScalarOrSchedule | None = None,
+    otherwise_weight_decay: checks.ScalarOrSchedule | None = None,
+    factors: Factors | None = None,
+    rounding: Rounding = "stochastic",
 ) -> Transformation[RuleState]:
     """Make a complete optimizer from a rule.
 
@@ -55,12 +62,18 @@ def optimizer(
         state_dtype: How slots are stored: None (at least float32), `"bfloat16"` or `"int8"`.
         shared_count: Whether a leaf's step count advances even when its gradient is None, as in
             TensorFlow and Keras.
-        stacked: Patterns for the leaves whose first axis counts layers, so that what looks at a
-            whole tensor or matrix sees one layer at a time.
+        stacked: Patterns for the leaves whose first axis counts layers, or `{pattern: axis}`, so
+            that what looks at a whole tensor or matrix sees one layer at a time.
         matrices: For a matrix rule, patterns to how their leaves are read; see `muon`.
         cautious: Keep d only where d·g > 0, and divide it by the share of the leaf that is kept
             (Liang et al., "Cautious Optimizers", 2024).
         cautious_decay: Decay only where d·p ≥ 0 (Chen et al., "Cautious Weight Decay", 2025).
+        otherwise_learning_rate: Another rate for the leaves that the rule's `otherwise` takes.
+        otherwise_weight_decay: Another decay for them.
+        factors: A function of the parameters that gives, for each leaf, a mapping from
+            `"learning_rate"`, `"weight_decay"` or a hyperparameter's name to a factor on it.
+        rounding: How a 16-bit weight takes its update. `"stochastic"` is right on average.
+            `"nearest"` loses small updates, as other frameworks do.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -72,41 +85,46 @@ def optimizer(
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule is {rule!r}; pass an optx.Rule.")
-    if learning_rate is not None:
-        learning_rate = checks.scheduled("learning_rate", learning_rate)
-    if weight_decay is not None:
-        weight_decay = checks.scheduled("weight_decay", weight_decay)
-    check_mask(mask, weight_decay, *rule.hyperparameters.values())
+    schedules = {
+        "learning_rate": learning_rate,
+        "weight_decay": weight_decay,
+        "otherwise_learning_rate": otherwise_learning_rate,
+        "otherwise_weight_decay": otherwise_weight_decay,
+    }
+    any_decay = otherwise_weight_decay if weight_decay is None else weight_decay
+    checked = {k: None if x is None else checks.scheduled(k, x) for k, x in schedules.items()}
+    check_mask(mask, any_decay, *rule.hyperparameters.values())
     checked_overrides(matrices)
     settings = Settings(
         rule,
-        learning_rate,
-        None if checks.is_zero(weight_decay) else weight_decay,
-        mask,
-        checks.choice("decay", decay, get_args(Decay)),
-        checks.flag("lazy", lazy),
-        checked_dtype("state_dtype", state_dtype, ("float32", "float64", "bfloat16", "int8")),
-        checks.flag("shared_count", shared_count),
-        None if stacked is None else masks.as_patterns("stacked", stacked) or None,
-        matrices,
-        checks.flag("cautious", cautious),
-        checks.flag("cautious_decay", cautious_decay),
+        **checked,
+        mask=mask,
+        decay=checks.choice("decay", decay, get_args(Decay)),
+        lazy=checks.flag("lazy", lazy),
+        state_dtype=formats.checked_name(state_dtype),
+        shared_count=checks.flag("shared_count", shared_count),
+        stacked=stacks.checked(stacked),
+        matrices=matrices,
+        cautious=checks.flag("cautious", cautious),
+        cautious_decay=checks.flag("cautious_decay", cautious_decay),
+        factors=factors,
+        rounding=checks.choice("rounding", rounding, get_args(Rounding)),
     )
     _check_scope(settings)
     if rule.applies_decay and decay != "coupled":
         raise ValueError(f"decay is {decay!r}, but the rule applies its own; leave decay out.")
-    if cautious_decay and (weight_decay is None or decay == "coupled"):
+    if cautious_decay and (any_decay is None or decay == "coupled"):
         raise ValueError(
             f"cautious_decay is True, but weight_decay is {weight_decay} and decay is {decay!r}; "
             "it needs a decay that is 'decoupled' or 'unscaled'."
         )
 
-    def init(params: Any) -> RuleState:
+    def init(params: Params) -> RuleState:
         return initial_state(settings, params)
 
     def update(
-        updates: Any, state: RuleState, params: Any = None, **extra: Any
-    ) -> tuple[Any, RuleState]:
+        updates: Updates, state: RuleState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, RuleState]:
         return step_tree(settings, updates, state, params, extra)
 
     return Transformation(init, update)
@@ -129,6 +147,11 @@ def _check_scope(settings: Settings) -> None:
         )
     if settings.matrices and scope != "matrix":
         raise ValueError(f"matrices is given, but the rule's scope is {scope!r}; leave it out.")
+    for name in ("otherwise_learning_rate", "otherwise_weight_decay"):
+        if getattr(settings, name) is not None and not settings.rule.otherwise:
+            raise ValueError(f"{name} is given, but the rule has no otherwise; leave it out.")
+    if settings.otherwise_learning_rate is not None and settings.learning_rate is None:
+        raise ValueError("learning_rate is None, but the other leaves have a rate; pass both.")
 
 
 @transformation
@@ -137,13 +160,20 @@ def scale_by_rule(
     *,
     lazy: bool = False,
     state_dtype: checks.StateDtype = None,
-    stacked: masks.Patterns | None = None,
+    stacked: stacks.Stacked | None = None,
     matrices: Overrides | None = None,
 ) -> Transformation[RuleState]:
     """Make a piece from a rule: g ↦ d(g), with no rate and no change of sign.
 
-    A None gradient stays None, so that later pieces skip the leaf too. The other arguments
-    are as in `optimizer`.
+    Use it to put a rule in a chain. A None gradient stays None, so that later pieces skip the leaf
+    too.
+
+    Args:
+        rule: The algorithm.
+        lazy: Whether a sparse gradient changes only its rows and their slots.
+        state_dtype: How slots are stored: None (at least float32), `"bfloat16"` or `"int8"`.
+        stacked: The leaves that hold many layers, as in `optimizer`.
+        matrices: For a matrix rule, how the leaves are read; see `muon`.
 
     Examples:
         >>> import jax.numpy as jnp, optx

@@ -93,7 +93,7 @@ def _treatments(
     masked = trees.masked_paths(params)
     overrides = dict(checked_overrides(matrices))
     matched = masks.first_match("matrices", {key: key for key in overrides}, paths + masked)
-    masks.warn_of_shadowed("matrices: the pattern", overrides, matched)
+    masks.refuse_shadowed("matrices: the pattern", overrides, matched)
     in_stack, model = [axis is not None for axis in stacks.layer_axes(stacked, params)], []
     for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=True):
         shape = np.shape(x)[is_stacked:] if is_inexact(x) else None

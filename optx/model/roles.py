@@ -122,7 +122,7 @@ class Roles(Mapping[str, Role]):
                 "'other', '*/proj': optx.Role('hidden', 'in out')}."
             )
         owners = masks.first_match("override", {key: key for key in changes}, list(self))
-        masks.warn_of_shadowed("override: the pattern", changes, owners)
+        masks.refuse_shadowed("override: the pattern", changes, owners)
         pairs = zip(self.items(), owners, strict=True)
         roles = {path: _changed(x, changes[key]) for (path, x), key in pairs if key is not None}
         return Roles(self._roles | roles, self._shapes)

@@ -1,13 +1,17 @@
-"""How to get the matrices out of a leaf, and back into it."""
+"""How to get the matrices or the layers out of a leaf, and back into it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 IN, OUT, STACK = "in", "out", "stack"
+Shape: TypeAlias = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,31 +20,57 @@ class View:
 
     Attributes:
         axes: What each axis of the leaf counts: "in", "out" or "stack".
-        parts: The number of matrices that lie side by side along the outputs.
+        parts: The matrices that lie side by side along the first "out" axis: their number or, if
+            they are unequal, their sizes. `blocks` cuts such a leaf into ones with equal parts,
+            which the other methods need.
     """
 
     axes: tuple[str, ...]
-    parts: int = 1
+    parts: int | tuple[int, ...] = 1
 
-    @property
-    def stack_axes(self) -> tuple[int, ...]:
-        """The axes of the leaf that count matrices."""
-        return tuple(i for i, axis in enumerate(self.axes) if axis == STACK)
+    def __post_init__(self) -> None:
+        if isinstance(self.parts, tuple) and len(set(self.parts)) < 2:
+            object.__setattr__(self, "parts", len(self.parts) or 1)
 
-    def shape(self, leaf_shape: Sequence[int]) -> tuple[int, int, int]:
+    def blocks(self, leaf_shape: Sequence[int]) -> list[tuple["View", Shape]]:
+        """The view and the shape of each run of equal parts."""
+        if isinstance(self.parts, int):
+            return [(self, tuple(leaf_shape))]
+        axis = self.axes.index(OUT)
+        runs = [list(run) for _, run in itertools.groupby(self.parts)]
+        return [
+            (View(self.axes, len(run)), (*leaf_shape[:axis], sum(run), *leaf_shape[axis + 1 :]))
+            for run in runs
+        ]
+
+    def shapes(self, leaf_shape: Sequence[int]) -> list[Shape]:
+        """The `shape` of each block."""
+        return [view.shape(shape) for view, shape in self.blocks(leaf_shape)]
+
+    def shape(self, leaf_shape: Sequence[int]) -> Shape:
         """The number of matrices, and the rows and columns of each."""
         sizes, groups = self._grouped(leaf_shape)
-        count, rows, columns = (math.prod(sizes[axis] for axis in group) for group in groups)
-        return count, rows, columns
+        return tuple(math.prod(sizes[axis] for axis in group) for group in groups)
+
+    def counts(self, leaf_shape: Sequence[int]) -> dict[int, int]:
+        """By the leaf's axis, in order, how many matrices lie along each that has several."""
+        counts = {i: leaf_shape[i] for i, axis in enumerate(self.axes) if axis == STACK}
+        if isinstance(self.parts, int) and self.parts > 1:
+            counts[self.axes.index(OUT)] = self.parts
+        return dict(sorted(counts.items()))
+
+    def grid(self, x: jax.Array) -> jax.Array:
+        """The matrices of `x`, behind an axis for each of the `counts`."""
+        sizes, groups = self._grouped(x.shape)
+        moved = x.reshape(sizes).transpose([axis for group in groups for axis in group])
+        return moved.reshape(*self.counts(x.shape).values(), *self.shape(x.shape)[1:])
 
     def split(self, x: jax.Array) -> jax.Array:
         """The matrices of `x`, as one array of rank 3."""
-        sizes, groups = self._grouped(x.shape)
-        order = [axis for group in groups for axis in group]
-        return x.reshape(sizes).transpose(order).reshape(self.shape(x.shape))
+        return self.grid(x).reshape(self.shape(x.shape))
 
     def join(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
-        """The leaf of `shape` whose matrices are `stack`."""
+        """The leaf of `shape` whose `grid` or `split` is `stack`."""
         sizes, groups = self._grouped(shape)
         order = [axis for group in groups for axis in group]
         moved = stack.reshape([sizes[axis] for axis in order])
@@ -49,10 +79,54 @@ class View:
     def _grouped(self, shape: Sequence[int]) -> tuple[list[int], list[list[int]]]:
         """The shape with an axis for the parts, and its axes of matrices, rows and columns."""
         sizes, axes = list(shape), list(self.axes)
-        if self.parts > 1:
+        if isinstance(self.parts, int) and self.parts > 1:
             first = axes.index(OUT)
             sizes[first : first + 1] = self.parts, sizes[first] // self.parts
             axes.insert(first, STACK)
         outputs_first = IN in axes and axes.index(OUT) < axes.index(IN)
         roles = (STACK, OUT, IN) if outputs_first else (STACK, IN, OUT)
         return sizes, [[i for i, axis in enumerate(axes) if axis == role] for role in roles]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """A leaf as the layers along one `axis`, with the methods of a `View`."""
+
+    axis: int
+
+    def blocks(self, leaf_shape: Sequence[int]) -> list[tuple["Layers", Shape]]:
+        return [(self, tuple(leaf_shape))]
+
+    def shape(self, leaf_shape: Sequence[int]) -> Shape:
+        return leaf_shape[self.axis], *leaf_shape[: self.axis], *leaf_shape[self.axis + 1 :]
+
+    def counts(self, leaf_shape: Sequence[int]) -> dict[int, int]:
+        return {self.axis: leaf_shape[self.axis]}
+
+    def grid(self, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x, self.axis, 0)
+
+    split = grid
+
+    def join(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
+        return jnp.moveaxis(stack, 0, self.axis)
+
+
+def cut(view: View | Layers, x: jax.Array) -> list[jax.Array]:
+    """The `blocks` of `x`."""
+    if not (isinstance(view, View) and isinstance(view.parts, tuple)):
+        return [x]
+    axis = view.axes.index(OUT)
+    return list(jax.lax.split(x, [shape[axis] for _, shape in view.blocks(x.shape)], axis))
+
+
+def uncut(view: View | Layers, blocks: list[jax.Array]) -> jax.Array:
+    """The inverse of `cut`."""
+    if not (isinstance(view, View) and isinstance(view.parts, tuple)):
+        return blocks[0]
+    return jnp.concatenate(blocks, view.axes.index(OUT))
+
+
+def as_rows(shape: Sequence[int]) -> tuple[int, int]:
+    """The matrix that a row rule sees in a leaf of `shape`."""
+    return (shape[0] if shape else 1), math.prod(shape[1:])

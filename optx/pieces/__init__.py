@@ -1,4 +1,7 @@
-"""Small transformations to compose with `optax.chain`."""
+"""A piece is a small transformation that does one thing to a gradient, such as a clip.
+
+`chain` runs several in turn. The `scale_by_*` pieces are the optimizers' rules without a rate.
+"""
 
 from optx.optimizers._adabound import scale_by_adabound
 from optx.optimizers._adadelta import scale_by_adadelta

@@ -1,16 +1,29 @@
-"""Composition."""
+"""Run transformations one after another."""
 
 from typing import Any
 
 import optax
 
-from optx.base import checks
+from optx.arrays.indexed_slices import IndexedSlices
+from optx.base import checks, order, trees
+from optx.base.traits import any_part
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
+from optx.engine import extras, half_precision
+from optx.engine.half_precision import is_native, widened
 
 
 @transformation
-def chain(*transformations: optax.GradientTransformation) -> Transformation[tuple[Any, ...]]:
-    """g ↦ last(…first(g)): `optax.chain`, with the same state, as a value.
+def chain(*transformations: optax.GradientTransformation) -> Transformation[tuple[State, ...]]:
+    """Apply transformations in turn. Use it in place of `optax.chain`, whose state it has.
+
+        g ↦ last(…first(g))
+
+    It sees all its stages, so it keeps 16-bit gradients in float32 between them, rounds a 16-bit
+    weight only after the last, and refuses an order that would give a wrong result.
+
+    Args:
+        *transformations: The stages, optx's or Optax's.
 
     Examples:
         >>> import optx
@@ -18,6 +31,51 @@ def chain(*transformations: optax.GradientTransformation) -> Transformation[tupl
         >>> tx == optx.chain(optx.clip(1.0), optx.sgd(learning_rate=0.1))
         True
     """
-    for number, stage in enumerate(transformations, 1):
+    stages = [
         checks.init_and_update(f"Stage {number} of chain", stage)
-    return Transformation(*optax.chain(*transformations))
+        for number, stage in enumerate(transformations, 1)
+    ]
+
+    def init(params: Params) -> tuple[State, ...]:
+        state = tuple(half_precision.init(stage, params) for stage in stages)
+        order.check_order(state)
+        return state
+
+    def update(
+        updates: Updates, state: tuple[State, ...], params: Params = None, **extra: Any
+    ) -> tuple[Updates, tuple[State, ...]]:
+        if len(state) != len(stages):
+            raise ValueError(
+                f"state has {len(state)} parts, and the chain {len(stages)} stages; pass the state "
+                "that its init returned, or convert another recipe's with optx.migrate."
+            )
+        extras.refuse_slips(extra)
+        order.check_rate_scale(tuple(state), extra)
+        widens = half_precision.has_halves(updates, params) and not any_part(state, "own_shapes")
+        steps, wide_params = widened((updates, params)) if widens else (updates, params)
+        new = []
+        for number, (stage, old) in enumerate(zip(stages, state, strict=True), 1):
+            if number > 1 and any_part(old, "lazy"):
+                _require_rows(updates, steps, number)
+            may_round = any_part(old, "rounds") or (number == len(stages) and is_native(old))
+            own = {k: x for k, x in extra.items() if k != "rate_scale" or any_part(old, "has_rate")}
+            steps, after = stage.update(steps, old, params if may_round else wide_params, **own)
+            new.append(half_precision.conformed(after, old) if widens else after)
+        if widens:
+            steps = half_precision.finish(steps, updates, tuple(new), params)
+        return steps, tuple(new)
+
+    return Transformation(init, update)
+
+
+def _require_rows(given: Updates, now: Updates, number: int) -> None:
+    """Refuse a sparse gradient that has become dense on its way to a lazy stage."""
+    paths, leaves, _ = trees.flatten(given)
+    sparse = {path for path, x in zip(paths, leaves, strict=True) if isinstance(x, IndexedSlices)}
+    for path, x in zip(*trees.flatten(now)[:2], strict=True):
+        if path in sparse and not (x is None or isinstance(x, IndexedSlices)):
+            raise ValueError(
+                f"Stage {number} of chain is lazy, but an earlier one made the sparse gradient at "
+                f"{trees.show(path)} dense, so every row would change. Pass lazy=True to that one "
+                "too, as in add_decayed_weights(..., lazy=True), or pass the gradient's to_dense()."
+            )

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from optx.arrays.indexed_slices import IndexedSlices, densified, merged, take_rows
 from optx.arrays.norms import entries, layer_norms, norm
 from optx.arrays.numerics import real_dtype, wide_dtype, widen
-from optx.arrays.sharding import replicated
-from optx.base import checks, masks
+from optx.arrays.sharding import mapped_axes, replicated
+from optx.base import checks, trees
 from optx.base.traits import declare_own
+from optx.base.types import Gradient, Params, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, scaled, scaled_layers
@@ -21,15 +22,14 @@ from optx.pieces.stateless import NoState, by_tensor, is_empty, leafwise
 
 @transformation
 def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transformation[NoState]:
-    """g ↦ min(max(g, min_delta), max_delta), where `min_delta` defaults to `-max_delta`.
+    """Limit each element of the gradient.
 
-    A range without zero changes every row, so it makes a sparse gradient dense.
+        g ↦ min(max(g, min_delta), max_delta)
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> tx = optx.clip(1.0)
-        >>> print(tx.update(jnp.array([-3.0, 0.5]), tx.init(jnp.zeros(2)))[0])
-        [-1.   0.5]
+    Args:
+        max_delta: The upper limit.
+        min_delta: The lower one, by default `-max_delta`. A range without zero changes every row,
+            so it makes a sparse gradient dense.
     """
     high = checks.number("max_delta", max_delta, "[0, inf]" if min_delta is None else "[-inf, inf]")
     low, keeps_zero = -high, True
@@ -38,12 +38,12 @@ def clip(max_delta: checks.Scalar, *, min_delta: float | None = None) -> Transfo
         low = checks.number("min_delta", min_delta, f"[-inf, {ceiling}]")
         keeps_zero = isinstance(low, float) and isinstance(high, float) and low <= 0 <= high
 
-    def clipped(g: Any) -> Any:
+    def clipped(g: Gradient) -> Gradient:
         g = merged(widen(g)) if keeps_zero else densified(widen(g))
         bounds = jnp.asarray(low, g.dtype), jnp.asarray(high, g.dtype)
         return map_values(lambda values: jnp.clip(values, *bounds), g)
 
-    return leafwise(clipped)
+    return leafwise(clipped, keeps_zero)
 
 
 @transformation
@@ -51,12 +51,16 @@ def clip_by_norm(
     max_norm: checks.Scalar,
     *,
     axis_name: Hashable | None = None,
-    stacked: masks.Patterns | None = None,
+    stacked: stacks.Stacked | None = None,
 ) -> Transformation[NoState]:
-    """g ↦ g·min(1, max_norm/‖g‖) for each tensor, with `axis_name` as in `clip_by_global_norm`.
+    """Limit the norm of each leaf on its own.
 
-    The leaves that the patterns `stacked` match are clipped one layer, or index of the first axis,
-    at a time.
+        g ↦ g·min(1, max_norm/‖g‖)
+
+    Args:
+        max_norm: The limit.
+        axis_name: As in `clip_by_global_norm`.
+        stacked: The leaves to clip one layer at a time: patterns, or `{pattern: axis}`.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -65,24 +69,31 @@ def clip_by_norm(
         [1.5 2. ] [0.5]
     """
     limit = checks.number("max_norm", max_norm, "[0, inf]")
-    stacked = None if stacked is None else masks.as_patterns("stacked", stacked)
+    stacked = stacks.checked(stacked)
 
-    def fit(tree: Any) -> Callable[[Leaf], Any]:
-        layered = [axis is not None for axis in stacks.layer_axes(stacked, tree)]
+    def fit(tree: Params) -> Callable[[Leaf], Gradient]:
+        layer_axes = stacks.layer_axes(stacked, tree)
 
-        def clipped(leaf: Leaf) -> Any:
-            g = merged(leaf.grad)
-            if not layered[leaf.position]:
-                return scaled(g, _shrink(norm([entries(leaf.grad)], axis_name), limit))
-            factors = _shrink(_norms_by_layer(g, axis_name), limit)
-            return map_values(lambda values: scaled_layers(values, factors), g)
+        def clipped(leaf: Leaf) -> Gradient:
+            g, layers = merged(leaf.grad), layer_axes[leaf.position]
+            axes = mapped_axes(axis_name, leaf.split_over)
+            if layers is None:
+                return scaled(g, _shrink(norm([entries(leaf.grad)], axes), limit))
+            if axis_name is None and axes:
+                raise ValueError(
+                    f"shard_map splits the stacked leaf {trees.show(leaf.path)} over {axes}. Pass "
+                    "as axis_name those that split each layer, or () if they only share them out."
+                )
+            g = densified(g) if layers else g
+            factors = _shrink(_norms_by_layer(g, axes, layers), limit)
+            return map_values(lambda values: scaled_layers(values, factors, layers), g)
 
         return clipped
 
     return by_tensor(fit)
 
 
-@declare_own(gated=True, metrics=lambda state: {"grad_norm": state.grad_norm})
+@declare_own(gated=True, keeps_zero=True, metrics=lambda state: {"grad_norm": state.grad_norm})
 class ClipState(NamedTuple):
     """The last gradient's norm before clipping."""
 
@@ -93,16 +104,18 @@ class ClipState(NamedTuple):
 def clip_by_global_norm(
     max_norm: checks.Scalar, axis_name: Hashable | None = None, *, eps: checks.Scalar = 0.0
 ) -> Transformation[ClipState]:
-    """g ↦ g·min(1, max_norm/(‖g‖ + eps)), with the norm taken over all leaves.
+    """Limit the norm of the whole gradient. This is the usual clip before an optimizer.
 
-    From Pascanu et al., "On the difficulty of training recurrent neural networks" (2013).
-    `optx.metrics` reports the norm as `grad_norm`.
+        g ↦ g·min(1, max_norm/(‖g‖ + eps)), with the norm taken over all leaves
+
+    `optx.metrics` reports the norm as `grad_norm`. From Pascanu et al., [On the difficulty of
+    training recurrent neural networks](https://arxiv.org/abs/1211.5063) (2013).
 
     Args:
         max_norm: The limit. Infinity only measures the norm.
-        axis_name: Inside `shard_map` or `pmap`, the axis or axes over which the gradient is split.
-            The norm is then that of all shards together. A leaf that `shard_map` knows to be
-            replicated counts once; `pmap` can't tell, so leave this out after a `pmean`.
+        axis_name: The mapped axis or axes over which the gradient is split, so that the norm is
+            that of all shards. `shard_map` tells them itself, unless `check_vma=False`; `pmap`
+            doesn't. Pass `()` if each device has a model of its own.
         eps: Added to the norm, as PyTorch does.
 
     Examples:
@@ -112,26 +125,46 @@ def clip_by_global_norm(
         >>> print(updates, optx.metrics(state)["grad_norm"])
         [3. 4.] 50000.0
     """
-    return clip_by_measure(lambda arrays: norm(arrays, axis_name), max_norm, eps)
+    return _clip(norm, max_norm, eps, axis_name)
 
 
 def clip_by_measure(
     measure: Callable[[list[jax.Array]], jax.Array], max_norm: checks.Scalar, eps: checks.Scalar
 ) -> Transformation[ClipState]:
     """`clip_by_global_norm` with any joint norm of the leaves."""
+
+    def of_all_shards(arrays: list[jax.Array], axes: Hashable | None) -> jax.Array:
+        if axes is not None:
+            raise ValueError(
+                f"shard_map splits the weights over {axes}, and this clip would see one shard. "
+                "Use optx.clip_by_global_norm, or call update outside shard_map."
+            )
+        return measure(arrays)
+
+    return _clip(of_all_shards, max_norm, eps, None)
+
+
+def _clip(
+    measure: Callable[[list[jax.Array], Hashable | None], jax.Array],
+    max_norm: checks.Scalar,
+    eps: checks.Scalar,
+    axis_name: Hashable | None,
+) -> Transformation[ClipState]:
     limit = checks.number("max_norm", max_norm, "[0, inf]")
     eps = checks.number("eps", eps)
 
-    def init(params: Any) -> ClipState:
+    def init(params: Params) -> ClipState:
         dtype = real_dtype(wide_dtype(jax.tree.leaves(params)))
         return ClipState(replicated(jnp.zeros((), dtype), params))
 
     def update(
-        updates: Any, state: ClipState, params: Any = None, **extra: Any
-    ) -> tuple[Any, ClipState]:
+        updates: Updates, state: ClipState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, ClipState]:
         # A stock piece in front may have made something of a missing gradient's zeros.
         leaves, places = line_up(Gate.of(extra).without_missing(updates), params)
-        size = measure([entries(leaf.grad) for leaf in leaves if leaf.grad is not None])
+        given = [leaf for leaf in leaves if leaf.grad is not None]
+        axes = mapped_axes(axis_name, (axis for leaf in given for axis in leaf.split_over))
+        size = measure([entries(leaf.grad) for leaf in given], axes)
         factor = _shrink(size + jnp.asarray(eps, size.dtype), limit)
         clipped = map_gradients(lambda leaf: scaled(merged(leaf.grad), factor), leaves)
         if not is_empty(state):
@@ -148,10 +181,10 @@ def _shrink(size: jax.Array, limit: checks.Scalar) -> jax.Array:
     return jnp.where(within, 1, limit) / jnp.where(within | (size == 0), 1, size)
 
 
-def _norms_by_layer(g: Any, axis_name: Hashable | None) -> jax.Array:
+def _norms_by_layer(g: Gradient, axis_name: Hashable | None, axis: int) -> jax.Array:
     """The norm of each layer of a dense `g`, or of the layer that each merged row lies in."""
     if not isinstance(g, IndexedSlices):
-        return layer_norms(g, axis_name)
+        return layer_norms(g, axis_name, axis)
     if g.depth == 1:
         return layer_norms(g.values, axis_name)
     belongs = jnp.arange(g.shape[0])[:, None] == g.layers[None]

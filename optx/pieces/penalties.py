@@ -13,10 +13,12 @@ from optx.arrays.sharding import zero_count
 from optx.base import checks, masks
 from optx.base.schedules import value_at
 from optx.base.traits import declare_own, redeclared
+from optx.base.types import Params, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.decay import check_mask, decays_at
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients, map_values, require_params, scaled
+from optx.engine.init import noted
 from optx.pieces.stateless import is_empty
 
 
@@ -37,16 +39,19 @@ def add_decayed_weights(
     *,
     lazy: bool = False,
 ) -> Transformation[PenaltyState]:
-    """g ↦ g + weight_decay·p.
+    """Add weight decay to a chain.
+
+        g ↦ g + weight_decay·p
 
     Before a `scale_by_*` piece this is an L2 penalty. After one it is the decoupled decay of
-    Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (2019).
+    [Decoupled Weight Decay Regularization](https://arxiv.org/abs/1711.05101) (Loshchilov and
+    Hutter, 2019).
 
     Args:
         weight_decay: A number or a schedule.
         mask: The leaves to decay: patterns, a tree of bools, or a function from params to either.
         lazy: Whether a sparse gradient decays only its rows and stays sparse. Otherwise every row
-            decays and the result is dense, also for a lazy piece further on.
+            decays and the result is dense, which `chain` refuses before a lazy stage.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -66,19 +71,20 @@ def add_l1_decay(
     *,
     lazy: bool = False,
 ) -> Transformation[PenaltyState]:
-    """g ↦ g + weight_decay·sign(p), with sign(0) = 0 and the arguments of `add_decayed_weights`.
+    """Add the gradient of an L1 penalty, which draws small weights to zero.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.array([-3.0, 0.0, 2.0]), optx.add_l1_decay(0.5)
-        >>> print(tx.update(jnp.zeros(3), tx.init(params), params)[0])
-        [-0.5  0.   0.5]
+        g ↦ g + weight_decay·sign(p), where sign(0) = 0
+
+    The arguments are those of `add_decayed_weights`.
     """
     return _add_penalty(jnp.sign, weight_decay, mask, lazy)
 
 
 def _add_penalty(
-    slope: Callable[[jax.Array], jax.Array], weight_decay: Any, mask: Any, lazy: bool
+    slope: Callable[[jax.Array], jax.Array],
+    weight_decay: checks.ScalarOrSchedule,
+    mask: masks.Mask,
+    lazy: bool,
 ) -> Transformation[PenaltyState]:
     weight_decay = checks.scheduled("weight_decay", weight_decay)
     check_mask(mask, weight_decay)
@@ -95,14 +101,14 @@ def _add_penalty(
         penalty = scaled(slope(param.astype(dtype)), strength)
         return map_values(lambda g: g + penalty, grad.astype(dtype))
 
-    def init(params: Any) -> PenaltyState:
+    def init(params: Params) -> PenaltyState:
         masks.selected(mask, params)  # Refuse a bad mask now, not at the first step.
         kind = redeclared(PenaltyState, lazy=lazy, scope="element" if mask is None else "tensor")
-        return kind(zero_count(params))
+        return noted(kind(zero_count(params)), scheduled=callable(weight_decay))
 
     def update(
-        updates: Any, state: PenaltyState, params: Any = None, **extra: Any
-    ) -> tuple[Any, PenaltyState]:
+        updates: Updates, state: PenaltyState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, PenaltyState]:
         leaves, places = line_up(updates, params)
         strength = weight_decay
         if not is_empty(state):

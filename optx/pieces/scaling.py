@@ -14,9 +14,11 @@ from optx.arrays.sharding import replicated, zero_count
 from optx.base import checks, masks, trees
 from optx.base.schedules import value_at
 from optx.base.traits import declare_own
+from optx.base.types import Gradient, Params, Updates
 from optx.base.values import Transformation, transformation
-from optx.engine import extras
+from optx.engine import extras, half_precision
 from optx.engine.gradients import Leaf, line_up, map_gradients, scaled, scaled_layers
+from optx.engine.init import noted
 from optx.pieces.stateless import NoState, by_tensor, leafwise
 
 
@@ -24,9 +26,14 @@ from optx.pieces.stateless import NoState, by_tensor, leafwise
 def scale(
     step_size: checks.Scalar, bias: checks.Scalar = 0.0, bias_after_scale: bool = True
 ) -> Transformation[NoState]:
-    """g ↦ step_size·g + bias, or step_size·(g + bias) without `bias_after_scale`.
+    """Multiply every gradient by one number, to unscale a loss or to flip a sign, say.
 
-    A bias reaches every row, so it makes a sparse gradient dense.
+        g ↦ step_size·g + bias
+
+    Args:
+        step_size: The factor.
+        bias: Added to every element, so it makes a sparse gradient dense.
+        bias_after_scale: If False, the result is step_size·(g + bias).
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -38,22 +45,26 @@ def scale(
     bias = checks.number("bias", bias, "(-inf, inf)")
     after = checks.flag("bias_after_scale", bias_after_scale)
 
-    def affine(g: Any) -> Any:
+    def affine(g: Gradient) -> Gradient:
         if checks.is_zero(bias):
             return scaled(g, step_size)
         g = densified(widen(g))
         shift = jnp.asarray(bias, g.dtype)
         return scaled(g, step_size) + shift if after else scaled(g + shift, step_size)
 
-    return leafwise(affine)
+    return leafwise(affine, keeps_zero=checks.is_zero(bias))
 
 
 @transformation
 def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
-    """g ↦ factor·g, with the factor of the first pattern that matches the leaf's path.
+    """Multiply each leaf by a factor of its own. After an optimizer, this gives layers own rates.
 
-    After an optimizer this gives layers their own rates. A key is a pattern or a tuple of them. A
-    vector of factors gives one to each layer of a stacked leaf. Other leaves pass unchanged.
+        g ↦ factor·g
+
+    Args:
+        factors: From a pattern, or a tuple of them, to a factor. The first that matches a leaf
+            decides, and other leaves pass unchanged. A vector gives a factor to each index of the
+            first axis, such as a stacked leaf's layers.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -67,10 +78,10 @@ def scale_by_path(factors: Mapping[Any, Any]) -> Transformation[NoState]:
     keys = {key: masks.as_patterns("A key of factors", key) for key in factors}
     values = {key: _factor(f"factors[{key!r}]", value) for key, value in factors.items()}
 
-    def fit(tree: Any) -> Callable[[Leaf], Any]:
+    def fit(tree: Params) -> Callable[[Leaf], Gradient]:
         paths, leaves, _ = trees.flatten(tree)
         owners = masks.first_match("factors", keys, paths)
-        masks.warn_of_shadowed("The pattern", keys, owners)
+        masks.refuse_shadowed("The pattern", keys, owners)
         chosen: list[Any] = [None if owner is None else values[owner] for owner in owners]
         for path, leaf, factor in zip(paths, leaves, chosen, strict=True):
             if leaf is not None and np.ndim(factor) and np.shape(leaf)[:1] != factor.shape:
@@ -89,7 +100,7 @@ def _factor(name: str, value: Any) -> Any:
     return jnp.array([checks.number(f"{name}[{i}]", x) for i, x in enumerate(value)], float)
 
 
-def _times(g: Any, factor: Any) -> Any:
+def _times(g: Gradient, factor: Any) -> Gradient:
     if not np.ndim(factor):
         return g if factor is None else scaled(g, factor)
     if not isinstance(g, IndexedSlices):
@@ -112,10 +123,13 @@ class RateState(NamedTuple):
 def scale_by_learning_rate(
     learning_rate: checks.ScalarOrSchedule | None = None, *, flip_sign: bool = True
 ) -> Transformation[RateState]:
-    """g ↦ -lr·g: the piece that ends a chain.
+    """Turn a direction into an update. This is the piece that ends a chain.
+
+        g ↦ -lr·g
 
     Given `params`, it turns a None or integer gradient into zeros, which `optax.apply_updates`
-    needs. `update(..., rate_scale=x)` multiplies lr by x for that step.
+    needs, and rounds 16-bit weights stochastically. `update(..., rate_scale=x)` multiplies lr by x
+    for that step.
 
     Args:
         learning_rate: A number or a schedule of the 0-based step. As in Optax, None scales nothing
@@ -128,22 +142,22 @@ def scale_by_learning_rate(
         >>> print(tx.update(jnp.array([2.0, 4.0]), tx.init(jnp.zeros(2)))[0])
         [-1. -2.]
     """
-    flip = checks.flag("flip_sign", flip_sign) and learning_rate is not None
+    ends = learning_rate is not None
+    flip = checks.flag("flip_sign", flip_sign) and ends
     rate = 1.0 if learning_rate is None else checks.scheduled("learning_rate", learning_rate)
 
     def update(
-        updates: Any, state: RateState, params: Any = None, **extra: Any
-    ) -> tuple[Any, RateState]:
+        updates: Updates, state: RateState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, RateState]:
+        extras.refuse_slips(extra)
         leaves, places = line_up(updates, params)
         now = extras.scaled_rate(value_at(rate, state.count), extra)
         factor = -now if flip else now
-        steps = [
-            leaf.no_update()
-            if leaf.grad is None
-            else scaled(leaf.grad, factor).astype(leaf.grad.dtype)
-            for leaf in leaves
-        ]
-        return places.unflatten(steps), _after_step(state, now)
+        steps = places.unflatten(
+            x.no_update() if x.grad is None else scaled(x.grad, factor) for x in leaves
+        )
+        state = _after_step(state, now)
+        return half_precision.finish(steps, updates, state if ends else NoState(), params), state
 
     return Transformation(record_rate(rate).init, update)
 
@@ -152,13 +166,14 @@ def scale_by_learning_rate(
 def record_rate(rate: checks.ScalarOrSchedule) -> Transformation[RateState]:
     """Follow a stock optimizer: keep its step and rate for `metrics`, and apply `rate_scale`."""
 
-    def init(params: Any) -> RateState:
+    def init(params: Params) -> RateState:
         count, dtype = zero_count(params), real_dtype(wide_dtype(jax.tree.leaves(params)))
-        return RateState(count, replicated(jnp.array(value_at(rate, count), dtype), params))
+        first = replicated(jnp.array(value_at(rate, count), dtype), params)
+        return noted(RateState(count, first), scheduled=callable(rate))
 
     def update(
-        updates: Any, state: RateState, params: Any = None, **extra: Any
-    ) -> tuple[Any, RateState]:
+        updates: Updates, state: RateState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, RateState]:
         if (factor := extras.number(extra, "rate_scale")) is not None:
             leaves, places = line_up(updates, None)
             updates = places.unflatten(map_gradients(lambda x: scaled(x.grad, factor), leaves))
@@ -168,4 +183,5 @@ def record_rate(rate: checks.ScalarOrSchedule) -> Transformation[RateState]:
 
 
 def _after_step(state: RateState, used: checks.Scalar) -> RateState:
-    return RateState(optax.safe_increment(state.count), jnp.array(used, state.last_rate.dtype))
+    rate = jnp.array(used, state.last_rate.dtype)
+    return state._replace(count=optax.safe_increment(state.count), last_rate=rate)

@@ -4,32 +4,37 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from optx.base.traits import declare_own, redeclared
+from optx.base.types import Gradient, Params, State, Updates
 from optx.base.values import Transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, map_gradients
 
 
-@declare_own(gated=True)
+@declare_own(gated=True, keeps_zero=True)
 class NoState(NamedTuple):
     """An empty state that, unlike Optax's, has traits."""
 
 
-Fitted = Callable[[Any], Callable[[Leaf], Any]]
+Fitted = Callable[[Params], Callable[[Leaf], Gradient]]
 
 
-def leafwise(fun: Callable[[Any], Any]) -> Transformation[NoState]:
+def leafwise(fun: Callable[[Gradient], Gradient], keeps_zero: bool) -> Transformation[NoState]:
     """A stateless transformation that applies the elementwise `fun` to each gradient."""
-    return by_tensor(lambda tree: lambda leaf: fun(leaf.grad), scope="element")
+    return by_tensor(lambda tree: lambda leaf: fun(leaf.grad), "element", keeps_zero)
 
 
-def by_tensor(fit: Fitted, scope: str = "tensor") -> Transformation[NoState]:
+def by_tensor(
+    fit: Fitted, scope: str = "tensor", keeps_zero: bool = True
+) -> Transformation[NoState]:
     """A stateless transformation. `fit(tree)` checks a tree, and gives a function of its leaves."""
 
-    def init(params: Any) -> NoState:
+    def init(params: Params) -> NoState:
         fit(params)
-        return redeclared(NoState, scope=scope)()
+        return redeclared(NoState, scope=scope, keeps_zero=keeps_zero)()
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: Any
+    ) -> tuple[Updates, State]:
         leaves, places = line_up(updates, params)
         results = map_gradients(fit(updates if params is None else params), leaves)
         return Gate.of(extra).without_missing(places.unflatten(results)), state
@@ -37,6 +42,6 @@ def by_tensor(fit: Fitted, scope: str = "tensor") -> Transformation[NoState]:
     return Transformation(init, update)
 
 
-def is_empty(state: Any) -> bool:
+def is_empty(state: State) -> bool:
     """Whether `state` is what people pass to a piece that has no state in Optax."""
     return state is None or (isinstance(state, tuple | dict) and not state)

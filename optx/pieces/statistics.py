@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from optx.arrays.indexed_slices import densified
 from optx.arrays.numerics import abs_sq, is_inexact, real_dtype, safe_divide, safe_sqrt, wide_dtype
 from optx.arrays.sharding import replicated
-from optx.base import checks
+from optx.base import checks, trees
 from optx.base.traits import declare_own
+from optx.base.types import Params, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.gates import Gate
 from optx.engine.gradients import leaf_count, line_up, per_leaf_shape, trained
+from optx.engine.init import noted
 
 
 @declare_own(gated=True, scope="tensor")
@@ -28,12 +30,17 @@ class StandardizeState(NamedTuple):
 def standardize(
     momentum: checks.Scalar = 0.9, eps: checks.Scalar = 1e-5
 ) -> Transformation[StandardizeState]:
-    """g ↦ (g - mean(g)) / √(var(g) + eps), over all elements of each leaf.
+    """Give each leaf's gradient zero mean and unit variance. A sparse gradient becomes dense.
 
-    From Ioffe and Szegedy, "Batch Normalization" (2015). Running averages of the mean and the
-    (biased) variance start at 0 and 1 and follow `a ← momentum·a + (1 - momentum)·value`.
-    `update(..., train=False)` uses them in place of the leaf's own, and leaves them alone. A sparse
-    gradient becomes dense.
+        g ↦ (g - mean(g)) / √(var(g) + eps)
+
+    `update(..., train=False)` uses running averages of the mean and the biased variance in place of
+    the leaf's own, and leaves them alone. From Ioffe and Szegedy,
+    [Batch Normalization](https://arxiv.org/abs/1502.03167) (2015).
+
+    Args:
+        momentum: The decay of the running averages, which start at 0 and 1.
+        eps: Added to the variance.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -45,16 +52,17 @@ def standardize(
     momentum = checks.number("momentum", momentum, "[0, 1]")
     eps = checks.number("eps", eps)
 
-    def init(params: Any) -> StandardizeState:
-        floats = [leaf for leaf in jax.tree.leaves(params) if is_inexact(leaf)]
-        dtype, shape = wide_dtype(floats), per_leaf_shape(len(floats))
+    def init(params: Params) -> StandardizeState:
+        paths, leaves, _ = trees.flatten(params)
+        floats = [path for path, leaf in zip(paths, leaves, strict=True) if is_inexact(leaf)]
+        dtype, shape = wide_dtype(leaves), per_leaf_shape(len(floats))
         state = StandardizeState(jnp.zeros(shape, dtype), jnp.ones(shape, real_dtype(dtype)))
-        return replicated(state, params)
+        return noted(replicated(state, params), leaves=dict.fromkeys(floats))
 
     @jax.numpy_dtype_promotion("standard")  # Complex leaves have real variances.
     def update(
-        updates: Any, state: StandardizeState, params: Any = None, **extra: Any
-    ) -> tuple[Any, StandardizeState]:
+        updates: Updates, state: StandardizeState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, StandardizeState]:
         train, gate = extras.flag(extra, "train", True), Gate.of(extra)
         leaves, places = line_up(updates, params)
         results, seen = {leaf.position: leaf.as_passed for leaf in leaves}, []
@@ -63,8 +71,9 @@ def standardize(
                 continue
             g = densified(leaf.grad.astype(wide_dtype([leaf.grad])))
             running_mean = state.mean[place] if jnp.iscomplexobj(g) else state.mean[place].real
-            mean = jnp.where(train, g.mean(), running_mean)
-            variance = jnp.where(train, abs_sq(g - mean).mean(), state.variance[place])
+            mean = jnp.where(train, jax.lax.pmean(g.mean(), leaf.split_over), running_mean)
+            spread = jax.lax.pmean(abs_sq(g - mean).mean(), leaf.split_over)
+            variance = jnp.where(train, spread, state.variance[place])
             results[leaf.position] = safe_divide(g - mean, safe_sqrt(variance + eps)).astype(
                 leaf.grad.dtype
             )

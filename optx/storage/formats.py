@@ -4,9 +4,10 @@ A format whose integers stand for other numbers keeps a side array that is named
 casts what it restores to the template's dtype, but it refuses a tree that has other keys.
 """
 
+import abc
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,13 @@ from jax import lax
 from optx.arrays.numerics import is_inexact
 from optx.arrays.rounding import round_to
 from optx.arrays.sharding import partitioned, sharded_like, spec_of
+from optx.base import checks
+from optx.base.checks import StateDtype
+from optx.base.types import DType
 from optx.storage.int8 import LogCode, scales_shape
 
 BFLOAT16_BITS = np.dtype(np.uint16)
-"""As a slot's fixed dtype: `BFloat16Bits` with no side array, since it can have no other format."""
+"""As a slot's fixed dtype: bfloat16 held as its bits, with no side array."""
 
 
 class Stored(NamedTuple):
@@ -33,17 +37,45 @@ Bits: TypeAlias = Callable[[], jax.Array]
 Keep: TypeAlias = jax.Array | None
 
 
-class Format(Protocol):
-    """A way to store a slot.
+class Use(NamedTuple):
+    """What a format may need to know of a slot."""
 
-    `like` gives the layout: the slot as it was, or its shapes. `bits` draws the uniform uint32
-    values that decide the rounding. Where `keep` is false, `x` is what `like` holds, and the
-    result must be `like` bit for bit.
+    signed: bool = True
+    by_row: bool = False
+    """Whether it is read and written a few rows at a time."""
+    precise: bool = False
+
+
+class Format(abc.ABC):
+    """A way to store a slot. A new one needs only an entry in `FORMATS`.
+
+    Attributes:
+        elementwise: Whether each element is stored on its own, so that `pack` may join leaves.
+        fits_weights: Whether it is precise enough for an average of the weights.
     """
 
-    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored: ...
+    elementwise = False
+    fits_weights = False
 
-    def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array: ...
+    @abc.abstractmethod
+    def layout(self, shape: tuple[int, ...], use: Use) -> Stored:
+        """The shapes and dtypes that hold a slot of `shape`."""
+
+    @abc.abstractmethod
+    def holds(self, stored: Stored) -> bool:
+        """Whether `stored` is in this format, which the names of its side arrays must tell."""
+
+    @abc.abstractmethod
+    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
+        """`x` in the layout of `like`, which is the slot as it was, or its shapes.
+
+        `bits` draws the uniform uint32 values that decide the rounding. Where `keep` is false, `x`
+        is what `like` holds, and the result must be `like` bit for bit.
+        """
+
+    @abc.abstractmethod
+    def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
+        """The slot's values."""
 
 
 def to_nearest() -> jax.Array:
@@ -51,8 +83,23 @@ def to_nearest() -> jax.Array:
     return jnp.uint32(2**31)
 
 
-class Plain:
-    """An ordinary array, rounded to nearest."""
+def _abstract(shape: tuple[int, ...], dtype: DType) -> Any:
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+class Plain(Format):
+    """An ordinary array of `dtype`, rounded to nearest."""
+
+    elementwise = fits_weights = True
+
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+
+    def layout(self, shape: tuple[int, ...], use: Use) -> Stored:
+        return Stored(_abstract(shape, self._dtype), {})
+
+    def holds(self, stored: Stored) -> bool:
+        return not stored.scales and is_inexact(stored.values)
 
     def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         return Stored(x.astype(like.values.dtype), {})
@@ -61,24 +108,29 @@ class Plain:
         return stored.values.astype(dtype)
 
 
-class StochasticBFloat16(Plain):
-    """bfloat16, rounded stochastically: to nearest, a value times 0.999 would never move."""
+class BFloat16(Format):
+    """bfloat16, rounded stochastically: to nearest, a value times 0.999 would never move.
+
+    Rows that are written a few at a time are held as uint16, because JAX 0.10's CPU back end
+    converts a whole bfloat16 table to scatter into it. Their side array only names the format.
+    """
+
+    elementwise = fits_weights = True
+
+    def layout(self, shape: tuple[int, ...], use: Use) -> Stored:
+        if use.by_row:
+            return Stored(_abstract(shape, BFLOAT16_BITS), {"bfloat16": _abstract((), jnp.uint8)})
+        return Stored(_abstract(shape, jnp.bfloat16), {})
+
+    def holds(self, stored: Stored) -> bool:
+        alone = not stored.scales and stored.values.dtype in (jnp.bfloat16, BFLOAT16_BITS)
+        return alone or stored.scales.keys() == {"bfloat16"}
 
     def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
         rounded = round_to(x.astype(jnp.float32), jnp.bfloat16, bits())
-        return Stored(rounded.astype(jnp.bfloat16), {})
-
-
-class BFloat16Bits:
-    """The same values held as uint16, for slots that are written a few rows at a time.
-
-    To scatter into bfloat16, JAX 0.10's CPU back end converts the whole table and back. The side
-    array is a scalar that only names the format.
-    """
-
-    def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
-        x = lax.stop_gradient(x).astype(jnp.float32)
-        words = lax.bitcast_convert_type(round_to(x, jnp.bfloat16, bits()), jnp.uint32) >> 16
+        if like.values.dtype == jnp.bfloat16:
+            return Stored(rounded.astype(jnp.bfloat16), {})
+        words = lax.bitcast_convert_type(rounded, jnp.uint32) >> 16
         marks = {
             name: mark if isinstance(mark, jax.Array) else jnp.zeros((), mark.dtype)
             for name, mark in like.scales.items()
@@ -86,74 +138,68 @@ class BFloat16Bits:
         return Stored(jnp.where(jnp.isnan(x), 0x7FC0, words.astype(BFLOAT16_BITS)), marks)
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
+        if stored.values.dtype == jnp.bfloat16:
+            return stored.values.astype(dtype)
         words = stored.values.astype(jnp.uint32) << 16
         return lax.bitcast_convert_type(words, jnp.float32).astype(dtype)
 
 
-class Coded:
-    """Logarithmic codes of the dtype `name`, which is also what their scales are called."""
+class Int8(Format):
+    """Logarithmic codes of one byte, or two if precise. Their dtype names their scales."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._code = name, LogCode(name)
+    def layout(self, shape: tuple[int, ...], use: Use) -> Stored:
+        if math.prod(shape) < 4096:  # Biases and norms: little to save.
+            return FORMATS["float32"].layout(shape, use)
+        if use.by_row and math.prod(shape[1:]) <= 2:  # A scale would double a row.
+            return FORMATS["bfloat16"].layout(shape, use)
+        name = ("int" if use.signed else "uint") + ("16" if use.precise else "8")
+        scales = _abstract(scales_shape(shape, use.by_row), jnp.uint16)
+        return Stored(_abstract(shape, name), {name: scales})
+
+    def holds(self, stored: Stored) -> bool:
+        return list(stored.scales) in (["int8"], ["uint8"], ["int16"], ["uint16"])
 
     def encode(self, x: jax.Array, like: Stored, bits: Bits, keep: Keep = None) -> Stored:
-        x = lax.stop_gradient(x).astype(jnp.float32)
-        old = like.scales[self._name]
-        scales = self._code.scales(x, old.shape)
+        ((name, old),) = like.scales.items()
+        x, code = lax.stop_gradient(x).astype(jnp.float32), LogCode(name)
+        scales = code.scales(x, old.shape)
         if keep is not None:
             scales = jnp.where(keep, scales, sharded_like(old, scales))
-        codes = self._code.encode(x, scales, bits())
         # `shard_state` may split the scales along another axis than their codes.
         placed = sharded_like(scales, old) if isinstance(old, jax.Array) else scales
-        return Stored(codes, {self._name: placed})
+        return Stored(code.encode(x, scales, bits()), {name: placed})
 
     def decode(self, stored: Stored, dtype: np.dtype) -> jax.Array:
-        codes = stored.values
+        codes, ((name, scales),) = stored.values, stored.scales.items()
         scales = partitioned(
-            lambda scales: jnp.broadcast_to(scales, codes.shape),
-            stored.scales[self._name],
-            spec=spec_of(codes),
+            lambda scales: jnp.broadcast_to(scales, codes.shape), scales, spec=spec_of(codes)
         )
-        return self._code.decode(codes, scales).astype(dtype)
+        return LogCode(name).decode(codes, scales).astype(dtype)
 
 
-_NAMED: dict[tuple[str, ...], Format] = {
-    ("bfloat16",): BFloat16Bits(),
-    **{(name,): Coded(name) for name in ("int8", "uint8", "int16", "uint16")},
+FORMATS: dict[str, Format] = {
+    "int8": Int8(),
+    "bfloat16": BFloat16(),
+    "float32": Plain(jnp.float32),
+    "float64": Plain(jnp.float64),
 }
+"""Every format, by its `state_dtype`. The first that `holds` a slot reads it."""
 
 
-def format_of(stored: Stored, stochastic: bool = True) -> Format:
-    """The format that holds `stored`, which the names of its side arrays tell."""
-    names, dtype = tuple(stored.scales), stored.values.dtype
-    if names in _NAMED:
-        return _NAMED[names]
-    if not names and dtype == BFLOAT16_BITS:
-        return BFloat16Bits()
-    if not names and is_inexact(stored.values):
-        return StochasticBFloat16() if stochastic and dtype == jnp.bfloat16 else Plain()
+def checked_name(state_dtype: StateDtype) -> str | None:
+    """The key in `FORMATS` for the argument `state_dtype`."""
+    if state_dtype is None or (isinstance(state_dtype, str) and state_dtype in FORMATS):
+        return state_dtype
+    checks.checked_dtype("state_dtype", state_dtype, tuple(FORMATS))
+    return jnp.dtype(state_dtype).name
+
+
+def format_of(stored: Stored) -> Format:
+    """The format that holds `stored`."""
+    for form in FORMATS.values():
+        if form.holds(stored):
+            return form
     raise ValueError(
-        f"A slot of {dtype} with the side arrays {list(names)} is in no format of this release; "
-        "convert the saved state with optx.migrate(state, tx, params)."
+        f"A slot of {stored.values.dtype} with the side arrays {list(stored.scales)} is in no "
+        "format of this release; convert the saved state with optx.migrate."
     )
-
-
-def layout(
-    shape: tuple[int, ...], dtype: Any, *, signed: bool, by_row: bool, precise: bool = False
-) -> Stored:
-    """The shapes and dtypes that hold a slot of `shape` as `dtype`.
-
-    `by_row` keeps rows apart, and `precise` gives 8-bit codes a second byte.
-    """
-    abstract: Any = jax.ShapeDtypeStruct
-    if dtype == jnp.int8 and math.prod(shape) < 4096:  # Biases and norms: little to save.
-        dtype = jnp.float32
-    if dtype == jnp.int8 and by_row and math.prod(shape[1:]) <= 2:  # A scale would double a row.
-        dtype = jnp.bfloat16
-    if dtype == jnp.int8:
-        name = ("int" if signed else "uint") + ("16" if precise else "8")
-        scales = abstract(scales_shape(shape, by_row), jnp.uint16)
-        return Stored(abstract(shape, np.dtype(name)), {name: scales})
-    if dtype == jnp.bfloat16 and by_row:
-        return Stored(abstract(shape, BFLOAT16_BITS), {"bfloat16": abstract((), jnp.uint8)})
-    return Stored(abstract(shape, dtype), {})

@@ -12,8 +12,10 @@ import optax
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import is_inexact
-from optx.base import trees
+from optx.base import traits, trees
+from optx.base.types import Params, Updates
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
+from optx.wrappers.averaging import AverageState
 
 
 def extra_arguments(trial: Trial) -> None:
@@ -27,7 +29,7 @@ def extra_arguments(trial: Trial) -> None:
 
 
 def half_precision(trial: Trial) -> None:
-    """16-bit runs follow the float32 one; no update is narrower than gradient or parameter."""
+    """16-bit runs follow the float32 one; an update is rounded, or as wide as its gradient."""
     pairs = [("float16",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32"), ("float32", "float16")]
     for param_dtype, grad_dtype in pairs:
         what = f"with {param_dtype} parameters and {grad_dtype} gradients"
@@ -35,7 +37,8 @@ def half_precision(trial: Trial) -> None:
         updates, _ = trial.run(cast(trial.grads, grad_dtype), params)
         if param_dtype != "float32" and _rounds_weights(updates, params):
             spacing = float(jnp.finfo(param_dtype).eps * optax.tree.norm(trial.params, "inf"))
-            require_close(updates, trial.expected, what, atol=2 * spacing)
+            rtol = float(jnp.finfo(param_dtype).eps)
+            require_close(updates, trial.expected, what, rtol, atol=2 * spacing)
             continue
         dtypes, info = {leaf.dtype.name for leaf in jax.tree.leaves(updates)}, jnp.finfo(wider)
         require(dtypes == {wider.name}, f"{what}, the updates have dtypes {sorted(dtypes)}")
@@ -43,12 +46,14 @@ def half_precision(trial: Trial) -> None:
         require_close(updates, trial.expected, what, rtol, 2 * float(info.smallest_subnormal))
 
 
-def _rounds_weights(updates: list[Any], params: Any) -> bool:
-    """Whether the updates are float32 steps from one 16-bit value to another, as `kahan`'s are."""
+def _rounds_weights(updates: list[Updates], params: Params) -> bool:
+    """Whether the updates are steps from one 16-bit value to another, as an optimizer's are."""
     for update in updates:
         for u, p in zip(jax.tree.leaves(update), jax.tree.leaves(params), strict=True):
-            moved = np.asarray(p, np.float32) + np.asarray(u, np.float32)
-            if u.dtype != np.float32 or (moved.astype(p.dtype).astype(np.float32) != moved).any():
+            old, step = np.asarray(p, np.float32), np.asarray(u, np.float32)
+            # A step as large as its weight is rounded itself.
+            moved = (old + step)[np.abs(step) < np.abs(old) / 2]
+            if u.dtype != p.dtype or (moved.astype(p.dtype).astype(np.float32) != moved).any():
                 return False
     return True
 
@@ -75,6 +80,8 @@ def none_gradient(trial: Trial) -> None:
 
     # What is kept for the leaf has its shape, lies under its path, or remembers its gradients.
     path, shape = trial.largest_path, trial.pick(trial.params).shape
+    averages = [x.average for x in traits.parts(before) if isinstance(x, AverageState)]
+    follow_the_weights = set(map(id, jax.tree.leaves(averages)))
     louder = [trial.replace(grad, 3 * trial.pick(grad)) for grad in trial.grads]
     _, other = trial.run([*louder, *missing], trial.params)
     columns = (
@@ -83,6 +90,8 @@ def none_gradient(trial: Trial) -> None:
     )
     remembering = {}
     for where, old, new, alternative in zip(*columns, strict=True):
+        if id(old) in follow_the_weights:
+            continue
         if old is not None and (old.shape == shape or where.endswith(f"/{path}")):
             require(np.array_equal(old, new), f"a None gradient changed the state at {where}")
         elif old is not None and is_inexact(old):
@@ -131,7 +140,7 @@ def sparse_gradient(trial: Trial) -> None:
 def scan_and_vmap(trial: Trial) -> None:
     """`scan` and `vmap`, with strict dtype and rank promotion, give the results of `jit`."""
 
-    def train(grads: Any, params: Any) -> Any:
+    def train(grads: Any, params: Params) -> Any:
         return jax.lax.scan(
             lambda state, grad: trial.tx.update(grad, state, params)[::-1],
             trial.tx.init(params),

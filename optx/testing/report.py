@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import optax
 
 from optx.base import checks
+from optx.base.types import Params
 from optx.testing import contracts
 from optx.testing.trial import BrokenContractError, Trial, sample_params
 
@@ -30,7 +30,7 @@ class Report:
 
 
 def check(
-    tx: optax.GradientTransformation, params: Any = None, *, only: Sequence[str] = CONTRACTS
+    tx: optax.GradientTransformation, params: Params = None, *, only: Sequence[str] = CONTRACTS
 ) -> Report:
     """Try `tx` against each contract.
 
@@ -66,13 +66,11 @@ def check(
 
 
 def assert_contracts(
-    tx: optax.GradientTransformation, params: Any = None, *, only: Sequence[str] = CONTRACTS
+    tx: optax.GradientTransformation, params: Params = None, *, only: Sequence[str] = CONTRACTS
 ) -> None:
-    """`check`, raising an AssertionError with the report if any contract fails.
+    """Raise an AssertionError with the report if any contract fails. Use it in your own tests.
 
-    Examples:
-        >>> import optx
-        >>> optx.testing.assert_contracts(optx.sgd(0.1, momentum=0.9), only=["none_gradient"])
+    The arguments are those of `check`.
     """
     report = check(tx, params, only=only)
     if not report:

@@ -10,6 +10,7 @@ import numpy as np
 
 from optx.arrays.indexed_slices import densified
 from optx.base import trees
+from optx.base.types import Params
 
 STEPS = 4
 
@@ -42,7 +43,7 @@ def _coarse(tree: Any) -> Any:
 class Trial:
     """Fixed parameters, and gradients that change sign, span four decades and include zeros."""
 
-    def __init__(self, tx: Any, params: Any) -> None:
+    def __init__(self, tx: Any, params: Params) -> None:
         self.tx, self.params = tx, _coarse(params)
         rng = np.random.default_rng(1)
 
@@ -56,7 +57,7 @@ class Trial:
         self.largest_path = flat.paths[self.largest]
         self._update = jax.jit(tx.update)
 
-    def run(self, grads: Sequence[Any], params: Any, state: Any = None) -> tuple[list[Any], Any]:
+    def run(self, grads: Sequence[Any], params: Params, state: Any = None) -> tuple[list[Any], Any]:
         """The update for each gradient, and the last state. The state's types must never change."""
         state = self.tx.init(params) if state is None else state
         before, updates = _types(state), []

@@ -1,4 +1,8 @@
-"""Wrappers take any Optax transformation, and nest."""
+"""A wrapper adds one feature to any Optax transformation, and wrappers nest.
+
+A *guard* skips bad steps, and a *window* is the run of calls that `accumulate` combines. Both hold
+the inner state still through a *gate*. Every wrapper calls what it wraps through `inner`.
+"""
 
 from optx.wrappers.accumulation import accumulate
 from optx.wrappers.averaging import average_weights

@@ -9,15 +9,18 @@ import optax
 
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices, densified
-from optx.arrays.numerics import dtype_of, is_half, real_dtype, safe_divide, wide_dtype
+from optx.arrays.numerics import dtype_of, real_dtype, safe_divide, wide_dtype
 from optx.arrays.sharding import replicated, sharded_like, zero_count
-from optx.base import checks, trees
+from optx.base import checks, order, trees
 from optx.base.schedules import value_at
-from optx.base.traits import any_part, declare_own
+from optx.base.traits import any_part, declare_own, traits_of
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, Places, line_up, scaled, zero_unless
+from optx.engine.half_precision import has_halves
+from optx.engine.init import noted
 from optx.wrappers import inner, sums
 
 # The weight of a whole window, by which another accumulate inside takes its mean.
@@ -39,8 +42,8 @@ class AccumulateState(NamedTuple):
 
     micro_step: jax.Array
     weight: jax.Array
-    sums: Any
-    inner: Any
+    sums: Updates
+    inner: State
 
 
 @_declare
@@ -49,12 +52,12 @@ class ScheduledAccumulateState(NamedTuple):
 
     micro_step: jax.Array
     weight: jax.Array
-    sums: Any
-    inner: Any
+    sums: Updates
+    inner: State
     count: jax.Array  # type: ignore[assignment]
 
 
-State = AccumulateState | ScheduledAccumulateState
+WindowState = AccumulateState | ScheduledAccumulateState
 
 
 @transformation
@@ -62,20 +65,25 @@ def accumulate(
     tx: optax.GradientTransformation,
     every: int | checks.Schedule,
     reduce: Literal["mean", "sum"] = "mean",
-) -> Transformation[State]:
-    """Run `tx` once every `every` calls, on the window's gradients combined; return zeros between.
+) -> Transformation[WindowState]:
+    """Step once for several micro-batches. Use it when the batch doesn't fit in memory.
+
+    A run of `every` calls is a window. Its last call runs `tx`, and the others return zeros.
 
         g = Σ wᵢ·gᵢ / Σ wᵢ for "mean", or Σ wᵢ·gᵢ for "sum"
 
     wᵢ is 1, or the `weight` passed as `update(..., weight=tokens)`. At weight 0 a micro-batch is
     ignored even if it is NaN, and a window of no weight takes no step. `update(..., flush=True)`
-    ends the window with that call. `every` may be a schedule of the steps taken.
-
-    Sums are at least float32. Other extra arguments reach `tx` from the window's last call. A leaf
-    whose gradient is None throughout a window is skipped.
+    ends the window with that call. `skip_spikes` inside gets the window's mean `loss`, and other
+    extra arguments come from its last call. A leaf whose gradient is None throughout is skipped.
 
     Sparse rows are summed into a dense buffer and the updates are dense, so time and memory follow
     the table's size. A lazy `tx` still changes only the rows that the window listed.
+
+    Args:
+        tx: Any transformation.
+        every: The calls in a window, or a schedule of the steps taken.
+        reduce: How the gradients are combined. Their sums are at least float32.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -86,10 +94,10 @@ def accumulate(
         [0.] [-3.]
     """
     tx = checks.init_and_update("tx", tx)
-    every = every if callable(every) else checks.whole("every", every)
+    every = every if callable(every) else checks.whole("every", every, most=2**24)
     mean = checks.choice("reduce", reduce, ("mean", "sum")) == "mean"
 
-    def init(params: Any) -> State:
+    def init(params: Params) -> WindowState:
         weight = jnp.zeros((), real_dtype(wide_dtype(jax.tree.leaves(params))))
         buffer = None if every == 1 else jax.tree.map(sums.empty, params)
         state = AccumulateState(
@@ -98,9 +106,13 @@ def accumulate(
             trees.without_empty_variables(buffer),
             inner.init(tx, params, "accumulate"),
         )
-        return ScheduledAccumulateState(*state, zero_count(params)) if callable(every) else state
+        if callable(every):
+            return noted(ScheduledAccumulateState(*state, zero_count(params)), reduce=reduce)
+        return noted(state, reduce=reduce)
 
-    def update(updates: Any, state: State, params: Any = None, **extra: Any) -> tuple[Any, State]:
+    def update(
+        updates: Updates, state: WindowState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, WindowState]:
         kind = ScheduledAccumulateState if callable(every) else AccumulateState
         inner.check_state(state, kind, "accumulate")
         if state.sums is None and every != 1 and not trees.is_placeholder(updates):
@@ -109,21 +121,26 @@ def accumulate(
             )
         weight = extras.number(extra, "weight")
         weight = extra.get(_WINDOW_WEIGHT) if weight is None and mean else weight
+        gate = Gate.of(extra)
+        if gate.empty is not None:
+            weight = jnp.where(gate.empty, 0, 1 if weight is None else weight)
         weight = None if weight is None else jnp.asarray(weight, dtype_of(state.weight))
         flush = extras.flag(extra, "flush", False)
         passed_on = {k: v for k, v in extra.items() if k not in ("weight", _WINDOW_WEIGHT)}
         window = _Window(tx, mean, *line_up(updates, params, state.sums), params, passed_on)
+        # Even a window of no weight has to pass a flush on to one inside it.
+        onward = flush if order.feeds_a_window(state.inner) else False
         if state.sums is None:
-            return window.step_at_once(state, weight, Gate.of(extra))
+            return window.step_at_once(state, weight, onward, gate)
         length = _length(every, state)
         # At or past the end, since a run may resume with a shorter window.
         last = (state.micro_step >= length - 1) | flush
-        return window.add(state, weight, last, Gate.of(extra))
+        return window.add(state, weight, last, onward, gate)
 
     return Transformation(init, update)
 
 
-def _length(every: Any, state: State) -> Any:
+def _length(every: Any, state: WindowState) -> Any:
     if isinstance(state, AccumulateState):
         return every
     return jnp.round(value_at(every, state.count)).astype(state.count.dtype)
@@ -136,24 +153,30 @@ class _Window(NamedTuple):
     mean: bool
     leaves: list[Leaf]
     places: Places
-    params: Any
+    params: Params
     extra: dict[str, Any]
 
-    def step_at_once(self, state: State, weight: Any, gate: Gate) -> tuple[Any, State]:
+    def step_at_once(
+        self, state: WindowState, weight: Any, onward: Any, gate: Gate
+    ) -> tuple[Updates, WindowState]:
         """A window of one call, which needs no buffer and keeps sparse rows sparse."""
         total = jnp.ones_like(state.weight) if weight is None else weight
         factor = safe_divide(weight, weight) if self.mean and weight is not None else weight
         grads = [
             x.as_passed if x.grad is None else sums.weighted(x.grad, factor) for x in self.leaves
         ]
-        gate = gate if weight is None else gate.narrowed(keep=weight != 0)
+        if weight is not None:
+            gate = gate.narrowed(keep=(weight != 0) | onward)
+            gate = gate if onward is False else gate.emptied(weight == 0)
         steps, new = self._run(grads, total, state.inner, gate)
         if weight is not None:  # Weighting widened the gradients.
             pairs = zip(steps, self._dtypes(state.inner), strict=True)
             steps = [x if dtype is None or x is None else x.astype(dtype) for x, dtype in pairs]
         return self.places.unflatten(steps), state._replace(weight=total, inner=new)
 
-    def add(self, state: Any, weight: Any, last: jax.Array, gate: Gate) -> tuple[Any, State]:
+    def add(
+        self, state: Any, weight: Any, last: jax.Array, onward: Any, gate: Gate
+    ) -> tuple[Updates, WindowState]:
         """Add this call's gradients to the window, and step if it is the `last`."""
         first = state.micro_step == 0
         total = jnp.where(first, 0, state.weight) + (1 if weight is None else weight)
@@ -164,11 +187,13 @@ class _Window(NamedTuple):
             )
             for x in self.leaves
         ]
-        due = last & (total != 0) & (True if gate.keep is None else gate.keep)
+        due = last & ((total != 0) | onward) & (True if gate.keep is None else gate.keep)
         unsure = {x.path for x in self.leaves if x.grad is None or x.path in gate.keep_leaf}
+        window, before = self._with_mean_loss(state.inner, weight, total, gate)
+        empty = None if onward is False else total == 0
         # The update is written over the sums, so that neither branch needs a buffer of its own.
         totals, new = _when(
-            due, lambda carry: self._emit(carry, total, unsure), (totals, state.inner)
+            due, lambda carry: window._emit(carry, total, unsure, empty), (totals, before)
         )
         steps = [
             leaf.no_update() if x is None else zero_unless(due, x).astype(dtype)
@@ -183,8 +208,27 @@ class _Window(NamedTuple):
         after = state._replace(sums=treedef.unflatten(buffers), inner=new, **counters)
         return self.places.unflatten(steps), gate.settle(after, state)
 
+    def _with_mean_loss(
+        self, state: State, weight: Any, total: jax.Array, gate: Gate
+    ) -> tuple["_Window", State]:
+        """Tell the parts that judge the loss of this call's, and take the window's from them."""
+        if self.extra.get("loss") is None or not any_part(state, "note_loss"):
+            return self, state
+        share = safe_divide(1 if weight is None else weight, total)
+        share, extra = zero_unless(gate.keep, share), dict(self.extra)
+
+        def is_end(part: State) -> bool:
+            return bool(traits_of(part).note_loss or traits_of(part).delays)
+
+        def told(part: State) -> State:
+            if note := traits_of(part).note_loss:
+                part, extra["loss"] = note(part, self.extra["loss"], share)
+            return part
+
+        return self._replace(extra=extra), jax.tree.map(told, state, is_leaf=is_end)
+
     def _emit(
-        self, carry: tuple[list[Any], Any], weight: jax.Array, unsure: set[str]
+        self, carry: tuple[list[Any], State], weight: jax.Array, unsure: set[str], empty: Any
     ) -> tuple[list[Any], Any]:
         """The window's updates in the form of its sums, and the new inner state."""
         totals, state = carry
@@ -198,7 +242,7 @@ class _Window(NamedTuple):
             if grad is not None and lazy and maybe_sparse and total.ndim:
                 grad = sums.touched_rows(grad, total, 1 if leaf.grad is None else leaf.grad.depth)
             grads.append(grad)
-        steps, state = self._run(grads, weight, state, Gate(keep_leaf=seen))
+        steps, state = self._run(grads, weight, state, Gate(keep_leaf=seen, empty=empty))
         return [_as_buffer(step, total) for step, total in zip(steps, totals, strict=True)], state
 
     def _dtypes(self, state: Any) -> list[Any]:
@@ -207,7 +251,7 @@ class _Window(NamedTuple):
             (leaf.no_update() if leaf.grad is None else leaf.grad) if leaf.trainable else None
             for leaf in self.leaves
         ]
-        if any(map(is_half, likes)):
+        if has_halves(likes, self.params):
             likes = jax.eval_shape(
                 lambda: self._run(list(map(densified, likes)), 1.0, state, Gate())[0]
             )
@@ -244,6 +288,7 @@ def _when(due: Any, fun: Callable[[Any], Any], carry: Any) -> Any:
     # Each order of the branches makes one compiler copy the sums on every idle call.
     return jax.lax.platform_dependent(
         carry,
-        cuda=lambda carry: jax.lax.cond(~due, idle, fun, carry),
-        default=lambda carry: jax.lax.cond(due, fun, idle, carry),
+        cpu=lambda carry: jax.lax.cond(due, fun, idle, carry),
+        tpu=lambda carry: jax.lax.cond(due, fun, idle, carry),
+        default=lambda carry: jax.lax.cond(~due, idle, fun, carry),
     )

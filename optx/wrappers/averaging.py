@@ -1,5 +1,6 @@
 """A moving average of the weights. It is a rule, so the engine stores, shards and gates it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,23 +8,37 @@ import optax
 from jax import Array
 
 from optx.arrays.rounding import round_to
-from optx.base import checks, traits
+from optx.base import checks, traits, trees
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
+from optx.engine.state import SlotTable
+from optx.storage import formats
 from optx.wrappers import inner
 
 
-def _evaluate(state: Any, params: Any) -> Any:
-    return traits.evaluated(state.average, params)
+def _evaluate(state: "AverageState", params: Params) -> Params:
+    """The average of each leaf that has taken a step, and the others' own weights."""
+    paths, weights, treedef = trees.flatten(params)
+    averages = trees.flatten(traits.evaluated(state.average, params)).leaves
+    places = {path: i for i, (_, path) in enumerate(SlotTable(state.average).trained(paths))}
+    return treedef.unflatten(
+        jnp.where(state.average.leaf_counts[places[path]] > 0, average, weight)
+        if path in places
+        else weight
+        for path, weight, average in zip(paths, weights, averages, strict=True)
+    )
 
 
-@traits.declare_own(gated=True, inner=("inner",), buffers=("average",), evaluate=_evaluate)
+@traits.declare_own(
+    gated=True, final=True, inner=("inner",), buffers=("average",), evaluate=_evaluate
+)
 class AverageState(NamedTuple):
     """The inner state, and that of the averaging rule, whose slot is `weights`."""
 
-    inner: Any
+    inner: State
     average: RuleState
 
 
@@ -34,14 +49,14 @@ def average_weights(
     *,
     state_dtype: checks.StateDtype = None,
 ) -> Transformation[AverageState]:
-    """Keep a moving average of the weights, which `optx.eval_params` returns.
+    """Keep a moving average of the weights, which often evaluates better than the last ones.
 
-        a ← decay·a + (1 - decay)·(p + u), from the initial weights
+        a ← decay·a + (1 - decay)·(p + u), from the weights before the first step
 
-    From Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging" (1992). The
-    updates u are those of `tx`, and nothing may change them afterwards. The average advances once
-    a real step, whether `accumulate` and the guards are inside it or outside. Round a schedule-free
-    optimizer it averages the trained point y, and `eval_params` no longer gives x.
+    `optx.eval_params` returns it. It advances once a real step, whether `accumulate` and the guards
+    are inside it or outside. A leaf with no gradient takes a step of zero. Around a schedule-free
+    optimizer it averages the trained point y. From Polyak and Juditsky, [Acceleration of Stochastic
+    Approximation by Averaging](https://doi.org/10.1137/0330046) (1992).
 
     Args:
         tx: A complete optimizer.
@@ -57,37 +72,51 @@ def average_weights(
     """
     tx = checks.init_and_update("tx", tx)
     decay = checks.scheduled("decay", decay, "[0, 1]")
-    if state_dtype in ("int8", jnp.int8):
-        raise ValueError("state_dtype is 'int8', too coarse for weights; pass 'bfloat16' or None.")
+    if (name := formats.checked_name(state_dtype)) and not formats.FORMATS[name].fits_weights:
+        raise ValueError(
+            f"state_dtype is {name!r}, too coarse for weights; pass 'bfloat16' or None."
+        )
     slots = {"weights": Slot(jnp.asarray)}
     rule = Rule(_average, slots, scope="element", evaluate=_averaged, decay=decay)
     averaging = scale_by_rule(rule, state_dtype=state_dtype)
 
-    def init(params: Any) -> AverageState:
+    def init(params: Params) -> AverageState:
         return AverageState(inner.init(tx, params, "average_weights"), averaging.init(params))
 
     def update(
-        updates: Any, state: AverageState, params: Any = None, **extra: Any
-    ) -> tuple[Any, AverageState]:
+        updates: Updates, state: AverageState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, AverageState]:
         inner.check_state(state, AverageState, "average_weights")
         leaves, places = line_up(updates, params)
         for leaf in leaves:
             if leaf.grad is not None:
                 require_params(leaf, "average_weights")
         updates, new = inner.run(tx, updates, state.inner, params, extra)
-        steps, gate = inner.moved_leaves(leaves, places.flatten(updates), new, Gate.of(extra))
-        gated = {gates.KEYWORD: gate.narrowed(keep=traits.stepped(new))}
+        pairs = zip(leaves, places.flatten(updates), strict=True)
+        steps = [leaf.no_update() if step is None else step for leaf, step in pairs]
+        gated = {gates.KEYWORD: _real_steps(Gate.of(extra), new, [leaf.path for leaf in leaves])}
         _, average = averaging.update(places.unflatten(steps), state.average, params, **gated)
         return updates, AverageState(new, average)
 
     return Transformation(init, update)
 
 
+def _real_steps(gate: Gate, state: State, paths: list[str]) -> Gate:
+    """A gate for the leaves that have just taken a step. Groups may take theirs at other times."""
+    flags = dict(zip(paths, traits.stepped(state, paths), strict=True))
+    distinct = list({id(flag): flag for flag in flags.values()}.values())
+    always = not distinct or any(flag is None for flag in distinct)
+    keep = None if always else functools.reduce(jnp.logical_or, distinct)  # type: ignore[arg-type]
+    own = {path: flag for path, flag in flags.items() if flag is not None and len(distinct) > 1}
+    return gate.with_leaves(own).narrowed(keep=keep)
+
+
 def _average(update: Array, slots: Slots, step: Step, decay: checks.Scalar) -> Array:
     weight = step.param + update
     if step.param_dtype.itemsize < 4:
         weight = round_to(weight, step.param_dtype)
-    slots.weights += (1 - decay) * (weight - slots.weights)
+    old = jnp.where(step.count == 1, step.param, slots.weights)  # Weights may be loaded after init.
+    slots.weights = old + (1 - decay) * (weight - old)
     return update
 
 

@@ -1,16 +1,19 @@
 """Parameter groups."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from optx.arrays.numerics import is_inexact
+from optx.arrays.numerics import is_half, is_inexact
 from optx.arrays.sharding import zero_count
 from optx.base import checks, masks, trees
-from optx.base.traits import declare_own
+from optx.base.traits import any_part, declare_own, redeclared
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, Places, line_up
 from optx.wrappers import inner
@@ -18,14 +21,32 @@ from optx.wrappers import inner
 DEFAULT = "default"
 
 
-@declare_own(
-    scope="tensor", inner=("inner",), grouped=True, metrics=lambda state: {"step": state.count}
-)
+def _revise(state: "GroupsState", inside: dict[str, Any]) -> dict[str, Any]:
+    """The step is the groups' own. Where only one trains, its keys also stand without its name."""
+    steps = [inside.get(f"{name}/step") for name in state.inner]
+    known = steps and all(step is not None for step in steps)
+    found = {"step": functools.reduce(jnp.maximum, steps) if known else state.count}  # type: ignore[arg-type]
+    if len(state.inner) == 1:
+        found |= {key.removeprefix(f"{min(state.inner)}/"): x for key, x in inside.items()}
+    return found | inside
+
+
+@dataclasses.dataclass(frozen=True)
+class Members:
+    """The trait `members`, from each group's name and patterns in order."""
+
+    patterns: tuple[tuple[str, masks.Patterns], ...]
+
+    def __call__(self, paths: list[str]) -> list[str]:
+        return assign(dict(self.patterns), paths)
+
+
+@declare_own(scope="tensor", inner=("inner",), grouped=True, revise=_revise)
 class GroupsState(NamedTuple):
     """Steps taken, and each unfrozen group's state under its pattern."""
 
     count: jax.Array  # type: ignore[assignment]
-    inner: dict[str, Any]
+    inner: dict[str, State]
 
 
 class _Required:
@@ -38,7 +59,10 @@ def groups(
     transforms: Mapping[Any, optax.GradientTransformation | None],
     default: Any = _Required(),  # noqa: B008
 ) -> Transformation[GroupsState]:
-    """Give each leaf the transformation of the first pattern that matches its path.
+    """Give parts of a model optimizers of their own, or freeze them.
+
+    Each leaf gets the transformation of the first pattern that matches its path, and a pattern
+    that is left with no leaf is an error.
 
     A group sees the whole tree with None in place of the other leaves, so paths stay the same
     inside it and a global clip inside it covers only the group.
@@ -70,10 +94,10 @@ def groups(
         if tx is not None
     }
 
-    def init(params: Any) -> GroupsState:
+    def init(params: Params) -> GroupsState:
         paths, leaves, treedef = trees.flatten(params)
         names = assign(patterns, paths)
-        masks.warn_of_shadowed("The group", patterns, names)
+        masks.refuse_shadowed("The group", patterns, names)
         members: dict[str, list[int]] = {name: [] for name in (*patterns, DEFAULT)}
         for position, name in enumerate(names):
             if is_inexact(leaves[position]):
@@ -87,11 +111,14 @@ def groups(
         for name, tx in active.items():
             own = Places(treedef, members[name]).unflatten(leaves[i] for i in members[name])
             states[name] = inner.init(tx, own, "groups")
-        return GroupsState(zero_count(params), states)
+        # Only where groups step at different times does a wrapper have to know whose a leaf is.
+        apart = len(states) > 1 and any_part(states, "stepped")
+        kind = redeclared(GroupsState, members=Members(tuple(patterns.items())) if apart else None)
+        return kind(zero_count(params), states)
 
     def update(
-        updates: Any, state: GroupsState, params: Any = None, **extra: Any
-    ) -> tuple[Any, GroupsState]:
+        updates: Updates, state: GroupsState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, GroupsState]:
         inner.check_state(state, GroupsState, "groups")
         leaves, places = line_up(updates, params)
         names = assign(patterns, trees.flatten(updates if params is None else params).paths)
@@ -101,7 +128,9 @@ def groups(
             if leaf.trainable is not False and names[leaf.position] in active:
                 members[names[leaf.position]].append(leaf)
             else:
-                results[leaf.position] = leaf.no_update()
+                # A float32 gradient's zeros would widen a 16-bit weight in eqx.apply_updates.
+                idle = leaf._replace(grad=None) if is_half(leaf.param) else leaf
+                results[leaf.position] = idle.no_update()
         states = {}
         for name, tx in active.items():
             own = Places(places.treedef, [leaf.position for leaf in members[name]])
@@ -114,12 +143,12 @@ def groups(
             )
             results.update(zip(own.positions, own.flatten(steps), strict=True))
         updates = places.unflatten(results[leaf.position] for leaf in leaves)
-        return updates, GroupsState(optax.safe_increment(state.count), states)
+        return updates, state._replace(count=optax.safe_increment(state.count), inner=states)
 
     return Transformation(init, update)
 
 
-def _narrowed(extra: dict[str, Any], own: Places, params: Any) -> dict[str, Any]:
+def _narrowed(extra: dict[str, Any], own: Places, params: Params) -> dict[str, Any]:
     """`extra`, with the arguments of Optax's line searches and Hessians taken on one group."""
 
     def of_the_group(fun: Callable[..., Any]) -> Callable[..., Any]:

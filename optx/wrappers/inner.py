@@ -1,24 +1,26 @@
 """Call a wrapped transformation so that it keeps optx's contracts, wherever it came from."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
+from optax import GradientTransformation
 
 from optx.arrays.indexed_slices import densified
-from optx.arrays.numerics import dtype_of, is_half, is_inexact, widen
-from optx.base import traits, trees
+from optx.arrays.numerics import is_half, is_inexact, widen
+from optx.base import order, traits, trees
 from optx.base.traits import any_part, traits_of
-from optx.engine import gates
+from optx.base.types import Params, State, Updates
+from optx.engine import extras, gates, half_precision
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, zero_unless
+from optx.engine.half_precision import widened
 
 
-def check_state(state: Any, kind: Any, wrapper: str) -> None:
+def check_state(state: State, kind: Any, wrapper: str) -> None:
     """Refuse a `state` that the wrapper's `init` didn't make."""
     if not isinstance(state, kind):
         raise TypeError(
@@ -28,115 +30,108 @@ def check_state(state: Any, kind: Any, wrapper: str) -> None:
         )
 
 
-def widened(tree: Any) -> Any:
-    """`tree` in at least float32."""
-    return jax.tree.map(widen, tree, is_leaf=trees.is_leaf)
-
-
-def needs_shielding(state: Any) -> bool:
-    """Whether `state` has another library's parts, and can take dense float32 gradients for all.
-
-    It can't if one of optx's parts beside them has to see which rows, leaves or dtypes came.
-    """
-    native = all(traits_of(stage).native for stage in traits.stages(state))
-    return not (native or any_part(state, "lazy", "delays", "rounds", "own_shapes"))
-
-
-def init(tx: Any, params: Any, wrapper: str | None = None) -> Any:
-    """`tx.init`, which sees float32 in place of 16-bit leaves if it needs shielding.
+def init(tx: GradientTransformation, params: Params, wrapper: str | None = None) -> State:
+    """`tx.init`, checked.
 
     A `wrapper` that pairs gradients with parameters gives its name, to refuse a `tx` that doesn't.
     """
-    halves = any(map(is_half, jax.tree.leaves(params)))
-    widens = halves and needs_shielding(jax.eval_shape(lambda: tx.init(params)))
-    state = tx.init(widened(params) if widens else params)
+    state = half_precision.init(tx, params)
+    order.check_order(state)
     if wrapper and any_part(state, "own_shapes"):
         raise TypeError(
             f"{wrapper} pairs each gradient with its parameter, but tx (optax.lookahead or DP-SGD, "
             f"say) takes them in different shapes; put that part outside {wrapper}."
         )
+    if any_part(state, "rounds") and half_precision.has_halves(params):
+        _refuse_narrow_state(state, jax.eval_shape(lambda: tx.init(widened(params))))
     return trees.without_empty_variables(state)
+
+
+def _refuse_narrow_state(state: State, wide: State) -> None:
+    """Beside `kahan` in `optax.chain`, a stock stage sees 16-bit weights and takes their dtype."""
+    for stage, wider in zip(traits.stages(state), traits.stages(wide), strict=True):
+        narrow = [sum(map(is_half, jax.tree.leaves(x))) for x in (stage, wider)]
+        if not any_part(stage, "rounds") and narrow[0] > narrow[1]:
+            raise ValueError(
+                f"A stage ({type(stage).__name__}) of optax.chain would keep 16-bit state, which "
+                "loses small values; use optx.chain, or move the stage inside the rounding wrapper."
+            )
 
 
 def run(
     tx: Any,
-    updates: Any,
-    state: Any,
-    params: Any,
+    updates: Updates,
+    state: State,
+    params: Params,
     extra: Mapping[str, Any],
     gate: Gate | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Updates, State]:
     """`tx.update` behind `gate`, or the one in `extra`, with the state's structure and dtypes kept.
 
     Other libraries' parts are taken to know only dense gradients of at least float32. They get
     zeros for a missing one, and what those did is then undone.
     """
     gate = gate or Gate.of(extra)
-    if not needs_shielding(state):
+    extras.refuse_slips(extra)
+    order.check_rate_scale(state, extra)
+    if half_precision.is_native(state) or any_part(state, "own_shapes"):
         return _run_gated(tx, updates, state, params, extra, gate)
-    if extra.get("rate_scale") is not None and not any_part(state, "has_rate"):
-        warnings.warn(
-            "rate_scale has no effect on a stock Optax optimizer; use optx's, or end its chain "
-            "with optx.scale_by_learning_rate.",
-            stacklevel=2,
-        )
     leaves, places = line_up(updates, params)
     if params is None and any(leaf.as_passed is None for leaf in leaves):
         leaves, places = line_up(updates, None, _buffer(state, trees.flatten(updates).paths))
+    missing = [x.path for x in leaves if x.grad is None and x.trainable is not False]
+    _refuse_missing(state, {*missing, *gate.keep_leaf})
+    if any_part(state, "lazy", "delays", "rounds"):  # These have to see which rows and leaves came.
+        seen = params if any_part(state, "rounds") else widened(params)
+        steps, state = _run_gated(tx, widened(updates), state, seen, extra, gate)
+        return half_precision.finish(steps, updates, state, params), state
     dense = [x.no_update() if x.grad is None else densified(widen(x.grad)) for x in leaves]
-    missing = (x.path for x in leaves if x.grad is None and x.trainable is not False)
     gate = gate.narrowed(keep_leaf=dict.fromkeys(missing, jnp.array(False)))
     grads = widened(places.unflatten(dense))
-    updates, state = _run_gated(tx, grads, state, widened(params), extra, gate)
+    steps, state = _run_gated(tx, grads, state, widened(params), extra, gate)
     results = [
-        leaf.no_update() if leaf.grad is None else update.astype(leaf.update_dtype)
-        for leaf, update in zip(leaves, places.flatten(updates), strict=True)
+        leaf.no_update() if leaf.grad is None else step.astype(widen(leaf.grad).dtype)
+        for leaf, step in zip(leaves, places.flatten(steps), strict=True)
     ]
-    return places.unflatten(results), state
+    return half_precision.finish(places.unflatten(results), updates, state, params), state
+
+
+def _refuse_missing(state: State, paths: set[str]) -> None:
+    """Refuse to skip a leaf in a stock part whose one counter would go on without it."""
+    for part in traits.stages(state) if paths else ():
+        if traits_of(part).native:
+            continue
+        fields = part._asdict() if hasattr(part, "_fields") else {}
+        if fields.keys() & {"count", "mini_step"} and not isinstance(part, optax.ScaleByLionState):
+            buffers = (trees.flatten(x) for x in fields.values())
+            held = {k for x in buffers for k, a in zip(*x[:2], strict=True) if is_inexact(a)}
+            if held & paths:
+                raise ValueError(
+                    f"The gradient at {trees.show(min(held & paths))} is None, but "
+                    f"{type(part).__name__} keeps one count for all leaves, so this one's later "
+                    "steps would be wrong. Use optx's optimizers and optx.accumulate, or freeze "
+                    "the leaf with optx.groups."
+                )
+        for _, inside in traits.wrapped(part):
+            _refuse_missing(inside, paths)
 
 
 def _run_gated(
-    tx: Any, updates: Any, old: Any, params: Any, extra: Mapping[str, Any], gate: Gate
-) -> tuple[Any, Any]:
+    tx: Any, updates: Updates, old: State, params: Params, extra: Mapping[str, Any], gate: Gate
+) -> tuple[Updates, State]:
     extra = {name: value for name, value in extra.items() if name != gates.KEYWORD}
     paths = trees.flatten(updates).paths if gate.keep_leaf else []
     trees.require_distinct(paths)
-    updates, new = _update(tx, updates, old, params, extra, gate)
-    if not all(traits_of(stage).native for stage in traits.stages(old)):
-        new = _conformed(new, old)
-    new = _restore_leaves(new, old, paths, gate)
+    if not gate.is_open and any_part(old, "gated") and not any_part(old, "lists_keywords"):
+        extra[gates.KEYWORD] = gate
+    updates, new = tx.update(updates, old, params, **extra)
+    new = _restore_leaves(half_precision.conformed(new, old), old, paths, gate)
     if not any_part(old, "delays"):
         updates = gate.without_missing(updates)
     if gate.keep is not None:
         zeroed = functools.partial(zero_unless, gate.keep)
         updates = jax.tree.map(zeroed, updates, is_leaf=trees.is_leaf)
     return updates, gate.settle(gate.select(new, old), old)
-
-
-def _update(tx: Any, updates: Any, state: Any, params: Any, extra: Any, gate: Gate) -> Any:
-    if not gate.is_open and any_part(state, "gated"):
-        try:
-            return tx.update(updates, state, params, **extra, **{gates.KEYWORD: gate})
-        except TypeError as error:  # A part that lists all its keywords does without the gate.
-            if gates.KEYWORD not in str(error):
-                raise
-    return tx.update(updates, state, params, **extra)
-
-
-def _conformed(new: Any, old: Any) -> Any:
-    """Optax lets a None gradient erase its buffer, and a wider gradient widen it."""
-
-    def like(old: Any, new: Any) -> Any:
-        if new is None:
-            return old
-        differs = (
-            hasattr(new, "dtype")
-            and np.shape(new) == np.shape(old)
-            and dtype_of(new) != dtype_of(old)
-        )
-        return jnp.asarray(new, dtype_of(old)) if differs else new
-
-    return jax.tree.map(like, old, new)
 
 
 def _mirrors(paths: list[str], node: Any) -> bool:
@@ -146,7 +141,7 @@ def _mirrors(paths: list[str], node: Any) -> bool:
     return not traits_of(node).native and trees.flatten(node).paths == shown
 
 
-def _buffer(state: Any, paths: list[str]) -> Any:
+def _buffer(state: State, paths: list[str]) -> Any:
     """A params-shaped tree of `state`, which tells the shapes where there are no parameters."""
 
     def is_buffer(node: Any) -> bool:
@@ -155,13 +150,13 @@ def _buffer(state: Any, paths: list[str]) -> Any:
     return next(filter(is_buffer, jax.tree.leaves(state, is_buffer)), None)
 
 
-def _restore_leaves(new: Any, old: Any, paths: list[str], gate: Gate) -> Any:
+def _restore_leaves(new: State, old: State, paths: list[str], gate: Gate) -> Any:
     """Undo the step of each leaf that isn't kept, in the parts that didn't see to it themselves."""
     keep = gate.keep_leaf
     if not keep:
         return new
 
-    def restore(new: Any, old: Any) -> Any:
+    def restore(new: State, old: State) -> Any:
         if gate.is_settled(new, old):
             return new
         if own_way := traits_of(new).restore_leaves:
@@ -181,7 +176,7 @@ def _restore_leaves(new: Any, old: Any, paths: list[str], gate: Gate) -> Any:
 
 
 def moved_leaves(
-    leaves: list[Leaf], steps: list[Any], state: Any, gate: Gate
+    leaves: list[Leaf], steps: list[Any], state: State, gate: Gate
 ) -> tuple[list[Any], Gate]:
     """For a part that follows what a wrapped one did: its steps, with None where it took none.
 

@@ -10,10 +10,12 @@ import optax
 
 from optx.arrays.norms import entries, norm
 from optx.arrays.numerics import is_inexact
-from optx.arrays.sharding import replicated
+from optx.arrays.sharding import mapped_axes, replicated
 from optx.base import checks, masks, trees
 from optx.base.traits import any_part, declare_own
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
+from optx.engine import half_precision
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
 from optx.wrappers import inner
@@ -21,7 +23,7 @@ from optx.wrappers import inner
 _KINDS = ("grad_norm", "update_norm", "weight_norm")
 
 
-def _metrics(state: Any) -> dict[str, jax.Array]:
+def _metrics(state: State) -> dict[str, jax.Array]:
     return {
         f"{kind}/{pattern}": sizes[i]
         for pattern, sizes in state.norms.items()
@@ -34,20 +36,19 @@ class NormsState(NamedTuple):
     """For each pattern the last norms of its gradient, update and weights, and the inner state."""
 
     norms: dict[str, jax.Array]
-    inner: Any
+    inner: State
 
 
 @transformation
 def log_norms(
     tx: optax.GradientTransformation, patterns: masks.Patterns, axis_name: Hashable | None = None
 ) -> Transformation[NormsState]:
-    """Add `grad_norm/<pattern>`, `update_norm/<pattern>` and `weight_norm/<pattern>` to `metrics`.
+    """Report norms by layer in `optx.metrics`, to see where a run goes wrong.
 
-    Each is the joint norm of the leaves that the pattern matches: of the gradient that `tx` gets,
-    the update that it returns, and the weights before the step. On a step that a guard skips they
-    are that step's, with an update of zero. Put it inside `kahan` or `stochastic_rounding`, so that
-    the update is measured before rounding. XLA writes out an update whose norm is taken, which
-    costs a float32 copy of the leaves that are logged.
+    It adds `grad_norm/<pattern>`, `update_norm/<pattern>` and `weight_norm/<pattern>`. Each is the
+    joint norm of the leaves that the pattern matches: of the gradient that `tx` gets, its update
+    before any rounding, and the weights before the step. On a step that a guard skips they are that
+    step's, with an update of zero. It costs a float32 copy of the updates that it measures.
 
     Args:
         tx: Any transformation.
@@ -64,14 +65,14 @@ def log_norms(
     """
     tx = checks.init_and_update("tx", tx)
     patterns = masks.as_patterns("patterns", patterns)
-    excluded = tuple(pattern for pattern in patterns if pattern.startswith("!"))
+    excluded = tuple(pattern for pattern in patterns if masks.is_exclusion(pattern))
     logged = [pattern for pattern in patterns if pattern not in excluded] or ["*"]
 
-    def chosen(params: Any) -> dict[str, list[bool]]:
+    def chosen(params: Params) -> dict[str, list[bool]]:
         paths = trees.flatten(params).paths
         return {name: masks.matches("patterns", (name, *excluded), paths) for name in logged}
 
-    def init(params: Any) -> NormsState:
+    def init(params: Params) -> NormsState:
         state = inner.init(tx, params, "log_norms")
         if any_part(state, "rounds"):
             raise ValueError(
@@ -82,13 +83,15 @@ def log_norms(
         return NormsState(replicated(zeros, params), state)
 
     def update(
-        updates: Any, state: NormsState, params: Any = None, **extra: Any
-    ) -> tuple[Any, NormsState]:
+        updates: Updates, state: NormsState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, NormsState]:
         inner.check_state(state, NormsState, "log_norms")
         leaves, places = line_up(updates, params)
         weights = [x.param if x.grad is None else require_params(x, "log_norms") for x in leaves]
-        updates, new = inner.run(tx, updates, state.inner, params, extra)
-        columns = [leaf.grad for leaf in leaves], places.flatten(updates), weights
+        grads, wide_params = half_precision.widened((updates, params))
+        steps, new = inner.run(tx, grads, state.inner, wide_params, extra)
+        columns = [leaf.grad for leaf in leaves], places.flatten(steps), weights
+        axes = mapped_axes(axis_name, (axis for leaf in leaves for axis in leaf.split_over))
         norms = {}
         for name, taken in chosen(params).items():
             own = [taken[leaf.position] and leaf.trainable for leaf in leaves]
@@ -96,10 +99,9 @@ def log_norms(
                 [entries(x) for x in itertools.compress(column, own) if is_inexact(x)]
                 for column in columns
             )
-            norms[name] = jnp.stack([norm(x, axis_name).astype(jnp.float32) for x in arrays])
+            norms[name] = jnp.stack([norm(x, axes).astype(jnp.float32) for x in arrays])
         # Settled as they are, so that a guard outside leaves them this step's.
-        return updates, NormsState(
-            Gate.of(extra).settle(jax.lax.stop_gradient(norms), state.norms), new
-        )
+        norms = Gate.of(extra).settle(jax.lax.stop_gradient(norms), state.norms)
+        return half_precision.finish(steps, updates, new, params), NormsState(norms, new)
 
     return Transformation(init, update)

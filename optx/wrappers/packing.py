@@ -13,15 +13,15 @@ from optx.arrays.indexed_slices import IndexedSlices, densified
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import may_be_sharded, replicated, zero_count
 from optx.base import checks, masks, traits, trees
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up
 from optx.wrappers import inner
-from optx.wrappers.boundaries import dependence
-from optx.wrappers.buffers import LEAVES_A_BUFFER, Layout
+from optx.wrappers.buffers import Layout
 
 
-def _evaluate(state: Any, params: Any) -> Any:
+def _evaluate(state: "PackState", params: Params) -> Params:
     flat = trees.flatten(params)
     layout = Layout.read(state.layout, flat)
     packed = traits.evaluated(state.inner, layout.join(flat.leaves))
@@ -35,7 +35,7 @@ class PackState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     layout: dict[str, None]
     """As keys, where each packed leaf lies; see `Entry`. Keys are saved but cost a step nothing."""
-    inner: Any
+    inner: State
     manifest: jax.Array | None = None
     """The layout's keys again, as lines of UTF-8 for `migrate`, since NNX saves only arrays."""
 
@@ -46,12 +46,13 @@ def pack(
 ) -> Transformation[PackState]:
     """Run `tx` on small leaves joined into flat buffers: the same result, compiled and run sooner.
 
-    `init` refuses a `tx` whose result depends on leaf boundaries, as with masks, groups and
-    per-tensor norms. Put those outside: `groups({"*/bias": pack(a)}, default=pack(b))`.
+    Use it for a model of hundreds of tiny leaves. Every part of `tx` must declare that it treats
+    each element on its own. Stock Optax parts don't, and masks, groups and per-tensor norms go
+    outside: `groups({"*/bias": pack(a)}, default=pack(b))`.
     Leaves in a buffer share a step count, so `update` refuses a None or lazy sparse gradient there.
 
     Args:
-        tx: Any transformation.
+        tx: A transformation of scope `"element"`.
         max_size: Leaves with more elements stay as they are, and so do sharded ones. Under `jit` an
             automatic mesh hides which those are, so call `init` outside `jit` there.
         exclude: Patterns for other leaves to leave as they are.
@@ -67,7 +68,7 @@ def pack(
     max_size = checks.whole("max_size", max_size)
     exclude = masks.as_patterns("exclude", exclude)
 
-    def init(params: Any) -> PackState:
+    def init(params: Params) -> PackState:
         if trees.is_placeholder(params):  # To optax.tree_map_params, nothing here is a parameter.
             return PackState(*[zero_count(params)] * 4)  # type: ignore[arg-type]
         flat = trees.flatten(params)
@@ -80,11 +81,7 @@ def pack(
             and math.prod(np.shape(x)) <= max_size
             and not (excluded[i] or may_be_sharded(x))
         ]
-        if reason := _reason_not_to_pack(tx, params, max_size):
-            raise ValueError(
-                f"pack would change the result of tx, which {reason}. Apply that part outside "
-                "pack, as in groups({pattern: pack(...)}) or chain(clip_by_norm(...), pack(...))."
-            )
+        _require_elementwise(tx, params)
         layout = Layout.of(flat, small)
         state = inner.init(tx, layout.join(flat.leaves))
         keys = layout.keys(flat)
@@ -92,8 +89,8 @@ def pack(
         return PackState(zero_count(params), keys, state, replicated(manifest, params))
 
     def update(
-        updates: Any, state: PackState, params: Any = None, **extra: Any
-    ) -> tuple[Any, PackState]:
+        updates: Updates, state: PackState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, PackState]:
         inner.check_state(state, PackState, "pack")
         if trees.is_placeholder(updates):
             return updates, state
@@ -116,12 +113,21 @@ def pack(
     return Transformation(init, update)
 
 
-def _reason_not_to_pack(tx: Any, params: Any, max_size: int) -> str | None:
-    state = jax.eval_shape(lambda: inner.init(tx, params, "pack"))
-    scopes = {traits.traits_of(part).scope for part in traits.parts(state)}
-    if scopes - {"element", None}:
-        return "tells leaves apart (by a mask, groups, a norm, a matrix or 8-bit state, say)"
-    return dependence(tx, params, max_size * LEAVES_A_BUFFER) if None in scopes else None
+def _require_elementwise(tx: optax.GradientTransformation, params: Params) -> None:
+    for part in traits.parts(jax.eval_shape(lambda: inner.init(tx, params, "pack"))):
+        scope, name = traits.traits_of(part).scope, type(part).__name__
+        if scope is None:
+            raise ValueError(
+                f"pack would change the result of a part that looks at whole leaves, and one "
+                f"({name}) doesn't say whether it does. Use optx's version of a stock Optax part, "
+                "and give a Rule or a declared state of your own scope='element'."
+            )
+        if scope != "element":
+            raise ValueError(
+                f"pack would change the result of a part ({name}) that tells leaves apart, by a "
+                "mask, groups, a norm, a matrix or 8-bit state. Apply that part outside pack, as "
+                "in groups({pattern: pack(...)}) or chain(clip_by_norm(...), pack(...))."
+            )
 
 
 def _packable(leaf: Leaf, lazy: bool, gate: Gate) -> jax.Array:

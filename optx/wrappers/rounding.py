@@ -1,7 +1,7 @@
 """Let 16-bit weights follow updates that are smaller than their last digit.
 
-Both wrappers choose the new 16-bit weight and return new minus old in float32, which
-`optax.apply_updates` adds back exactly. Each is a rule, so the engine does the rows and skipping.
+Both wrappers choose the new 16-bit weight and return new minus old in the weight's dtype. Each is a
+rule, so the engine does the rows and the skipping.
 """
 
 import zlib
@@ -10,25 +10,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 
 from optx.arrays.numerics import is_half
-from optx.arrays.rounding import round_to
+from optx.arrays.rounding import move, round_to
 from optx.base import checks, trees
 from optx.base.traits import declare_own
+from optx.base.types import Params, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, gates, scale_by_rule
 from optx.engine.gates import Gate
 from optx.engine.gradients import line_up, require_params
+from optx.engine.half_precision import widened
 from optx.storage.formats import BFLOAT16_BITS
 from optx.wrappers import inner
 
 _RESIDUAL = Slot(dtype=BFLOAT16_BITS)
 
 
-@declare_own(gated=True, rounds=True, inner=("inner",), buffers=("rounding",))
+@declare_own(gated=True, rounds=True, final=True, inner=("inner",), buffers=("rounding",))
 class RoundingState(NamedTuple):
     """The inner state, and that of the rounding rule."""
 
@@ -40,12 +41,17 @@ class RoundingState(NamedTuple):
 def kahan(tx: optax.GradientTransformation) -> Transformation[RoundingState]:
     """Carry what rounding a 16-bit weight loses over to the next step.
 
+    It follows float32 more closely than the stochastic rounding that optimizers do by default, and
+    takes two more bytes for each 16-bit weight.
+
         p' = round(p + r + u)
         r ← (p - p') + r + u
 
-    From Zamirai et al., "Revisiting BFloat16 Training" (2020). The residual r takes two bytes for
-    each 16-bit weight. `tx` sees float32 gradients and parameters, and the updates of 16-bit leaves
-    are float32. Other leaves pass through and have no residual.
+    From Zamirai et al., [Revisiting BFloat16 Training](https://arxiv.org/abs/2010.06192) (2020).
+
+    Args:
+        tx: A complete optimizer. It sees float32 gradients and parameters. Leaves that are already
+            that wide pass through, and have no residual r.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx
@@ -66,8 +72,10 @@ def _compensated(update: Array, slots: Slots, step: Step) -> Array:
     owed = slots.residual + update
     # A stored residual can reach half a digit, and must not tip a weight on a skipped step.
     due = jnp.where(update == 0, update, owed)
-    moved = round_to(step.param + due, step.param_dtype) - step.param
-    slots.residual = owed - moved
+    new = round_to(step.param + due, step.param_dtype)
+    moved = round_to(new - step.param, step.param_dtype)
+    # Only a step as large as the weight is inexact in 16 bits, and then lands elsewhere.
+    slots.residual = owed - (round_to(step.param + moved, step.param_dtype) - step.param)
     # The same value, but from the new residual, so that a TPU writes both in one kernel.
     tied = jnp.where(jnp.isnan(slots.residual), slots.residual, moved)
     return jax.lax.platform_dependent(tpu=lambda: tied, default=lambda: moved)
@@ -79,61 +87,65 @@ def stochastic_rounding(
 ) -> Transformation[RoundingState]:
     """Round each 16-bit weight up or down at random, so that it is right on average.
 
+    optx's optimizers do this by themselves. Use the wrapper for a stock Optax optimizer, for a
+    preset of another framework, or to choose the seed. It takes no memory.
+
         p' = the neighbour above p + u with chance (p + u - below) / (above - below), else below
 
-    From Gupta et al., "Deep Learning with Limited Numerical Precision" (2015). It takes no memory.
-    The draws depend on `seed`, the step, the leaf and the element, and not on the device, so
-    replicas stay equal. Dtypes are as in `kahan`.
+    From Gupta et al., [Deep Learning with Limited Numerical
+    Precision](https://arxiv.org/abs/1502.02551) (2015).
+
+    Args:
+        tx: A complete optimizer. It sees float32 gradients and parameters.
+        seed: The draws depend on it, the step, the leaf and the element. They don't depend on the
+            device, so replicas stay equal.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optx
         >>> params = jnp.ones(10_000, jnp.bfloat16)
-        >>> tx = optx.stochastic_rounding(optx.sgd(1e-3))
+        >>> tx = optx.stochastic_rounding(optax.sgd(1e-3))
         >>> updates, _ = tx.update(jnp.ones_like(params), tx.init(params), params)
         >>> print(f"{optax.apply_updates(params, updates).mean(dtype=jnp.float32):.3f}")
         0.999
     """
-    seed = checks.whole("seed", seed, least=0)
-    if seed >= 2**32:
-        raise ValueError(f"seed is {seed}; pass a whole number below 2**32.")
+    seed = checks.whole("seed", seed, least=0, most=2**32 - 1)
     return _rounded(
         "stochastic_rounding", tx, lambda salt: Rule(_stochastic, scope="element", seed=seed ^ salt)
     )
 
 
 def _stochastic(update: Array, slots: Slots, step: Step, seed: int) -> Array:
-    return (
-        round_to(step.param + update, step.param_dtype, step.random_bits(np.uint32(seed)))
-        - step.param
-    )
+    return move(step.param.astype(step.param_dtype), update, step.dither(seed))
 
 
-def _rounded(name: str, tx: Any, make_rule: Callable[[int], Rule]) -> Transformation[RoundingState]:
+def _rounded(
+    name: str, tx: optax.GradientTransformation, make_rule: Callable[[int], Rule]
+) -> Transformation[RoundingState]:
     tx = checks.init_and_update("tx", tx)
 
-    def rounding(params: Any) -> Transformation[RuleState]:
+    def rounding(params: Params) -> Transformation[RuleState]:
         # The paths salt the draws, so that two groups with one seed don't round alike.
         paths, leaves, _ = trees.flatten(params)
         own = " ".join(path for path, leaf in zip(paths, leaves, strict=True) if is_half(leaf))
         rule = make_rule(zlib.crc32(own.encode()))
         return scale_by_rule(rule, lazy=True)
 
-    def halves(params: Any) -> Any:
+    def halves(params: Params) -> Any:
         return jax.tree.map(lambda p: p if is_half(p) else None, params)
 
-    def init(params: Any) -> RoundingState:
-        state = inner.init(tx, inner.widened(params), name)
+    def init(params: Params) -> RoundingState:
+        state = inner.init(tx, widened(params), name)
         return RoundingState(state, rounding(params).init(halves(params)))
 
     def update(
-        updates: Any, state: RoundingState, params: Any = None, **extra: Any
-    ) -> tuple[Any, RoundingState]:
+        updates: Updates, state: RoundingState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, RoundingState]:
         inner.check_state(state, RoundingState, name)
         leaves, places = line_up(updates, params)
         for leaf in leaves:
             if leaf.grad is not None:
                 require_params(leaf, name)
-        grads, wide_params = inner.widened((updates, params))
+        grads, wide_params = widened((updates, params))
         updates, new = inner.run(tx, grads, state.inner, wide_params, extra)
         exact = places.flatten(updates)
         steps, gate = inner.moved_leaves(leaves, exact, new, Gate.of(extra))
@@ -144,8 +156,11 @@ def _rounded(name: str, tx: Any, make_rule: Callable[[int], Rule]) -> Transforma
         moves, kept = rounding(params).update(
             places.unflatten(to_round), state.rounding, halves(params), **{gates.KEYWORD: gate}
         )
-        pairs = zip(exact, places.flatten(moves), strict=True)
-        results = [step if move is None else move for step, move in pairs]
+        results = []
+        for leaf, step, moved in zip(leaves, exact, places.flatten(moves), strict=True):
+            step = step if moved is None else moved
+            narrows = is_half(leaf.param) and step is not None
+            results.append(step.astype(leaf.param.dtype) if narrows else step)
         return places.unflatten(results), RoundingState(new, kept)
 
     return Transformation(init, update)

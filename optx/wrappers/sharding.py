@@ -11,6 +11,7 @@ from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import spec_of
 from optx.base import checks, trees
 from optx.base.traits import traits_of
+from optx.base.types import Params, State, Tree, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, line_up
 from optx.wrappers import inner
@@ -19,17 +20,22 @@ from optx.wrappers import inner
 @transformation
 def shard_state(
     tx: optax.GradientTransformation, mesh: Mesh | AbstractMesh, axis: str
-) -> Transformation[Any]:
+) -> Transformation[State]:
     """Keep 1/N of the state on each of the N devices along a mesh axis.
 
-    This is stage 1 of Rajbhandari et al., "ZeRO" (2020). Each buffer is split on its first
-    dimension that N divides, or stays whole if there is none. Each device computes its part of the
-    update, and the parts are gathered, so the parameters stay replicated along `axis`. The numbers
-    and the state's structure are those of `tx`.
+    Use it when the parameters are replicated. Each buffer is split on its first dimension that N
+    divides, or stays whole if there is none. Each device computes its part of the update, and the
+    parts are gathered. The numbers and the state's structure are those of `tx`. This is stage 1 of
+    Rajbhandari et al., [ZeRO](https://arxiv.org/abs/1910.02054) (2020).
 
     On an explicit mesh, parameters may also be sharded along other axes. On an automatic one, where
     traced arrays don't show their sharding, they are taken to be replicated. A stock Optax `tx`
     that mixes a tensor's rows and columns, such as its Adafactor, needs an automatic mesh.
+
+    Args:
+        tx: Any transformation.
+        mesh: The devices.
+        axis: The name of the mesh's axis along which the parameters are replicated.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optx
@@ -60,10 +66,10 @@ def shard_state(
             spec[free[0]] = axis
         return place(x, spec)
 
-    def whole(tree: Any) -> Any:
+    def whole(tree: Tree) -> Tree:
         return jax.tree.map(lambda x: place(x, ()), tree)
 
-    def split_part(part: Any) -> Any:
+    def split_part(part: State) -> State:
         declared = traits_of(part)
         if not declared.native:
             return split(part)
@@ -72,10 +78,10 @@ def shard_state(
         fields = part._asdict().items()
         return type(part)(*(split_state(x) if name in large else whole(x) for name, x in fields))
 
-    def split_state(state: Any) -> Any:
+    def split_state(state: State) -> State:
         return jax.tree.map(split_part, state, is_leaf=lambda node: traits_of(node).native)
 
-    def split_dense(tree: Any) -> Any:
+    def split_dense(tree: Tree) -> Tree:
         def enter(x: Any) -> Any:
             if not (isinstance(x, jax.Array) and is_inexact(x)):
                 return x
@@ -96,13 +102,15 @@ def shard_state(
         placed = jax_names.is_traced(x) or isinstance(getattr(x, "sharding", None), NamedSharding)
         return x if placed else jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> State:
         # Jitted, so that no device ever holds the whole state.
         return jax.jit(lambda p: split_state(inner.init(tx, p, "shard_state")))(
             jax.tree.map(on_mesh, params)
         )
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: Any
+    ) -> tuple[Updates, State]:
         leaves, places = line_up(updates, params)
         updates, state = inner.run(tx, split_dense(updates), state, split_dense(params), extra)
         results = map(gathered, places.flatten(updates), leaves)

@@ -7,57 +7,80 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from optx.arrays.fences import fenced
 from optx.arrays.norms import norm
-from optx.arrays.sharding import replicated, zero_count
+from optx.arrays.sharding import mapped_axes, replicated, varying, zero_count
 from optx.base import checks
-from optx.base.traits import declare_own
+from optx.base.traits import any_part, declare_own
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
-from optx.engine import extras
 from optx.wrappers import inner
-from optx.wrappers.skipping import guard_traits, judged, run_if
+from optx.wrappers.skipping import can_be_summed, guard_traits, is_padding, judged, run_if
 
 _WARM_UP = 5  # Values to see before any is judged.
-_WINDOW = 64
+_WINDOW = 128
 _LEAST_NORM_RISE = math.log(2)
 _LEAST_LOSS_RISE = 0.25
+_GAIN = 4 / math.pi  # With it, the spread of normal noise is its mean deviation.
+_COUNT = 0xFF
 
 
 class Level(NamedTuple):
     """The recent run of a number."""
 
     seen: jax.Array
+    """In its low byte, how many values it covers. `_note_loss` uses the rest."""
     mean: jax.Array
     spread: jax.Array
-    """Twice the mean excess over `mean`. Unlike a deviation, it isn't widened by a steady fall."""
+    """The size of the rises above `mean`. Unlike a deviation, it isn't widened by a steady fall."""
 
-    def limit(self, threshold: Any, least_rise: Any) -> jax.Array:
-        """The most that isn't a spike."""
-        rise = jnp.maximum(threshold * self.spread, least_rise)
-        return jnp.where(self.seen >= _WARM_UP, self.mean + rise, jnp.inf)
+    def allowance(self, threshold: jax.Array, least: checks.Scalar) -> jax.Array:
+        """The largest rise that isn't a spike."""
+        return jnp.maximum(threshold * self.spread, least)
 
-    def after(self, x: jax.Array, limit: jax.Array, restart: jax.Array) -> "Level":
-        """The run with `x` in it, if that is finite. A spike counts as the limit that it broke."""
-        seen = jnp.where(restart & (x > limit), 1, jnp.minimum(self.seen + 1, _WINDOW))
+    def admits(self, x: jax.Array, allowance: jax.Array) -> jax.Array:
+        return ((self.seen & _COUNT) < _WARM_UP) | (x <= self.mean + allowance)
+
+    def after(self, x: jax.Array, allowance: jax.Array, restart: jax.Array) -> "Level":
+        """The run with `x` in it, if that is finite. An outlier counts as one just inside."""
+        admitted = self.admits(x, allowance)
+        seen = jnp.where(restart & ~admitted, 1, jnp.minimum((self.seen & _COUNT) + 1, _WINDOW))
         first, weight = seen == 1, 1 / seen.astype(jnp.float32)
-        rise = jnp.minimum(x, limit) - self.mean
+        # Spikes widen the spread only if they come more often than once in about 35 steps.
+        rise = jnp.where(admitted, x - self.mean, 0.85 * allowance)
+        variance = (1 - weight) * self.spread**2 + weight * _GAIN * jnp.maximum(rise, 0) ** 2
         new = Level(
             seen,
-            jnp.where(first, x, self.mean + weight * rise),
-            jnp.where(first, 0, self.spread + weight * (2 * jnp.maximum(rise, 0) - self.spread)),
+            jnp.where(first, x, self.mean + weight * jnp.maximum(rise, -2 * allowance)),
+            jnp.where(first, 0, jnp.sqrt(variance)),
         )
         return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(x), new, old), new, self)
+
+
+def _note_loss(
+    state: "SpikesState", loss: Any, share: jax.Array
+) -> tuple["SpikesState", jax.Array]:
+    """Add a call's `loss` to the mean of its window, in which it has this `share` so far.
+
+    Saved states have no array for that mean, so its upper three bytes lie in those of a counter.
+    """
+    loss, seen = _checked_loss(loss, None), state.loss.seen
+    share, old = share.astype(jnp.float32), lax.bitcast_convert_type(seen & ~_COUNT, jnp.float32)
+    mean = jnp.where(share == 1, loss, jnp.where(share == 0, old, old + share * (loss - old)))
+    bits = lax.bitcast_convert_type(lax.reduce_precision(mean, 8, 15), jnp.int32)
+    return state._replace(loss=state.loss._replace(seen=bits & ~_COUNT | seen & _COUNT)), mean
 
 
 _TRAITS = guard_traits(lambda state: state.grad_norm)
 
 
-def _revise(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
+def _revise(state: State, inside: dict[str, Any]) -> dict[str, Any]:
     return {"grad_norm": state.grad_norm} | _TRAITS["revise"](state, inside)
 
 
-@declare_own(**_TRAITS | {"revise": _revise})
+@declare_own(**_TRAITS | {"revise": _revise, "note_loss": _note_loss})
 class SpikesState(NamedTuple):
     """Skips in all and since the last good step, the last norm, two runs, and the inner state."""
 
@@ -66,7 +89,7 @@ class SpikesState(NamedTuple):
     grad_norm: jax.Array
     log_norm: Level
     loss: Level
-    inner: Any
+    inner: State
 
 
 @transformation
@@ -76,19 +99,20 @@ def skip_spikes(
     patience: int = 10,
     axis_name: Hashable | None = None,
 ) -> Transformation[SpikesState]:
-    """Skip a step, as `skip_nonfinite` does, if it isn't finite or is far above the recent ones.
+    """Skip a step that is far above the recent ones, or isn't finite. Use it against bad batches.
 
         x is a spike if x > mean + max(threshold·spread, least)
 
     x is the logarithm of the gradient's norm, and also the loss if you pass `update(..., loss=x)`.
-    The mean and the spread, a mean deviation, cover about the last 64 steps. The least rise is a
-    doubling of the norm, or a quarter of the loss. The first five steps aren't judged.
+    The mean and the spread cover about the last 128 steps. The least rise is a doubling of the
+    norm, or a quarter of the loss. The first five steps aren't judged. Rises that keep coming back,
+    as those of a rare task do, widen the spread until they pass.
 
     Args:
         tx: Any transformation. Put clipping inside, so that the norm is seen as it came.
         threshold: How many spreads above the mean a spike lies.
         patience: After this many skips in a row, a finite value is taken as the new level.
-        axis_name: Inside `shard_map` or `pmap`, the axis or axes whose shards must all agree.
+        axis_name: As in `skip_nonfinite`.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -103,7 +127,7 @@ def skip_spikes(
     threshold = checks.number("threshold", threshold, "(0, inf)")
     patience = checks.whole("patience", patience)
 
-    def init(params: Any) -> SpikesState:
+    def init(params: Params) -> SpikesState:
         def zero() -> jax.Array:
             return replicated(jnp.zeros((), jnp.float32), params)
 
@@ -114,29 +138,34 @@ def skip_spikes(
         return SpikesState(*counts, zero(), level(), level(), inner.init(tx, params))
 
     def update(
-        updates: Any, state: SpikesState, params: Any = None, **extra: Any
-    ) -> tuple[Any, SpikesState]:
+        updates: Updates, state: SpikesState, params: Params = None, **extra: Any
+    ) -> tuple[Updates, SpikesState]:
         inner.check_state(state, SpikesState, "skip_spikes")
-        size = norm(judged(updates, state, params, extra), axis_name)
-        size = jax.lax.stop_gradient(size).astype(jnp.float32)
-        lasting = state.skipped_in_a_row >= patience
-        spreads = jnp.asarray(threshold, jnp.float32)
-        limit = state.log_norm.limit(spreads, _LEAST_NORM_RISE)
-        good = jnp.isfinite(size) & (lasting | (jnp.log(size) <= limit))
-        log_norm = state.log_norm.after(jnp.log(size), limit, lasting)
-        state = state._replace(grad_norm=size, log_norm=log_norm)
-        if (loss := extras.keyword(extra, "loss")) is not None:
-            loss = _checked_loss(loss, axis_name)
-            limit = state.loss.limit(spreads, _LEAST_LOSS_RISE * jnp.abs(state.loss.mean))
-            good &= jnp.isfinite(loss) & (lasting | (loss <= limit))
-            state = state._replace(loss=state.loss.after(loss, limit, lasting))
+        size = lax.stop_gradient(norm(*judged(updates, state, params, extra, axis_name)))
+        size, spreads = size.astype(jnp.float32), jnp.asarray(threshold, jnp.float32)
+        padding, lasting = is_padding(state, extra), state.skipped_in_a_row >= patience
+
+        def judge(level: Level, x: jax.Array, least: checks.Scalar) -> tuple[jax.Array, Level]:
+            allowance = level.allowance(spreads, least)
+            learned = x if padding is None else jnp.where(padding, jnp.nan, x)
+            return lasting | level.admits(x, allowance), level.after(learned, allowance, lasting)
+
+        good, log_norm = judge(state.log_norm, jnp.log(size), _LEAST_NORM_RISE)
+        good &= can_be_summed(size, extra) if any_part(state, "delays") else jnp.isfinite(size)
+        last = size if padding is None else jnp.where(padding, state.grad_norm, size)
+        state = state._replace(grad_norm=last, log_norm=log_norm)
+        if extra.get("loss") is not None:
+            loss = _checked_loss(extra["loss"], axis_name)
+            usual, level = judge(state.loss, loss, _LEAST_LOSS_RISE * jnp.abs(state.loss.mean))
+            good, state = good & usual & jnp.isfinite(loss), state._replace(loss=level)
         return run_if(fenced(good), tx, updates, state, params, extra)
 
     return Transformation(init, update)
 
 
 def _checked_loss(loss: Any, axis_name: Hashable | None) -> jax.Array:
-    loss = jax.lax.stop_gradient(jnp.asarray(loss, jnp.float32))
+    loss = lax.stop_gradient(jnp.asarray(loss, jnp.float32))
     if loss.shape != ():
         raise TypeError(f"loss is an array of shape {loss.shape}; pass one number, its mean say.")
-    return loss if axis_name is None else jax.lax.pmean(loss, axis_name)
+    axes = mapped_axes(axis_name, varying(loss))
+    return loss if axes is None else lax.pmean(loss, axes)

@@ -118,16 +118,13 @@ def watching(tx, forwards):
         updates, inner = tx.update(updates, state.inner, params, **(extra if forwards else {}))
         return updates, Watched(state.inner.count, inner)
 
-    def listing_its_keywords(updates, state, params=None):
-        return update(updates, state, params)
-
     return optax.GradientTransformationExtraArgs(
         lambda params: Watched(jnp.int32(-1), tx.init(params)),
-        listing_its_keywords if forwards is None else update,
+        update,
     )
 
 
-@pytest.mark.parametrize("forwards", [True, False, None])
+@pytest.mark.parametrize("forwards", [True, False])
 def test_a_users_wrapper_is_held_still_exactly(forwards):
     tx = optx.skip_nonfinite(optx.groups({}, watching(adamw(), forwards)))
     bad, missing = optax.tree.scale(np.nan, PARAMS), {**PARAMS, "t": None}
@@ -162,7 +159,7 @@ def test_declaring_a_metric_promises_nothing_else():
         return jax.tree.map(lambda g: g / jnp.linalg.norm(g), updates), state
 
     tx = optax.GradientTransformation(lambda _: Counted(jnp.int32(0)), normalized)
-    with pytest.raises(ValueError, match="each tensor as a whole"):
+    with pytest.raises(ValueError, match="doesn't say whether"):
         optx.pack(tx).init(PARAMS)
     guarded, rows = optx.skip_nonfinite(tx), optx.IndexedSlices(jnp.ones((3, 3)), [0, 1, 2], (4, 3))
     updates, _ = guarded.update(PARAMS | {"t": rows}, guarded.init(PARAMS), PARAMS)
@@ -210,8 +207,15 @@ class TestValues:
 
 
 class TestSilentlyWrongNoMore:
-    @pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optx.accumulate(tx, 1), optx.pack])
-    @pytest.mark.parametrize("sgd", [optx.sgd, lambda *args: optx.skip_nonfinite(optax.sgd(*args))])
+    @pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optx.accumulate(tx, 1)])
+    @pytest.mark.parametrize(
+        "sgd",
+        [
+            optx.sgd,
+            lambda *args: optx.pack(optx.sgd(*args)),
+            lambda *args: optx.skip_nonfinite(optax.sgd(*args)),
+        ],
+    )
     def test_float16_gradients_move_float32_weights(self, sgd, wrap):
         tx, params, grad = wrap(sgd(1e-4, 0.9)), jnp.zeros(1), jnp.float16([2e-5])
         expected = -1e-4 * float(grad[0]) * sum((1 - 0.9**t) / 0.1 for t in range(1, 1001))

@@ -29,12 +29,9 @@ def test_the_rule_alone_makes_the_optimizer(name):
     assert_allclose(first_update(by_hand), first_update(getattr(optx, name)(0.1, weight_decay=0.5)))
 
 
-def test_a_hyperparameter_may_be_named_like_an_option():
-    def update(g, slots, step, first, scope, evaluate=1.0, coarse=7.0):
-        return g * first * evaluate * coarse * (scope is None)
-
-    rule = optx.Rule(update, first=2.0, scope=None, evaluate=3.0)
-    assert_array_equal(first_update(optx.scale_by_rule(rule)), 2 * 2 * 3 * 7)
+def test_a_hyperparameter_named_like_an_option_is_refused():
+    with pytest.raises(TypeError, match="argument 'idle_steps', an option of Rule; rename it"):
+        optx.Rule(lambda g, slots, step, idle_steps=1: g, idle_steps=2)
 
 
 def test_evaluate_is_used_or_refused():

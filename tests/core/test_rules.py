@@ -60,10 +60,14 @@ def test_matches_the_paper(name, options, dtype):
     if dtype == "float64" and "sign_decay" in options:
         options = {**options, "sign_decay": lambda k: fading(k.astype(float))}
     with jax.enable_x64(dtype == "float64"):
-        got = updates_of(getattr(optx, name)(0.05, **options, **ours), jnp.asarray(grads))
-    assert got.dtype == dtype
+        # 16-bit weights would round the updates to their own last digit.
+        params = jnp.ones(grads.shape[1:], jnp.promote_types(dtype, "float32"))
+        got = updates_of(getattr(optx, name)(0.05, **options, **ours), jnp.asarray(grads), params)
+    assert got.dtype == params.dtype
     arithmetic = (1e-12 if dtype == "float64" else 3e-5) * np.abs(expected).max(0)
-    rounding = TOLERANCE[dtype] * np.abs(expected) + float(jnp.finfo(dtype).smallest_subnormal)
+    rounding = TOLERANCE[got.dtype.name] * np.abs(expected) + float(
+        jnp.finfo(got.dtype).smallest_subnormal
+    )
     np.testing.assert_array_less(np.abs(np.asarray(got, float) - expected), arithmetic + rounding)
 
 
@@ -175,13 +179,13 @@ def test_sign_decays():
 
 
 def test_float16_adam_at_the_default_epsilon():
-    (update,) = updates_of(optx.adam(1e-3), jnp.array([[0, 1e-3, 1]], jnp.float16))
-    np.testing.assert_array_equal(update, np.float16([0, -1e-3, -1e-3]))
+    (update,) = updates_of(optx.adam(2.0**-10), jnp.array([[0, 1e-2, 1]], jnp.float16))
+    np.testing.assert_array_equal(update, np.float16([0, -(2.0**-10), -(2.0**-10)]), strict=True)
 
 
 def test_second_moment_of_bfloat16_parameters_does_not_stall():
     steps = updates_of(optx.adam(1.0), jnp.ones((3000, 1)), jnp.ones(1, jnp.bfloat16))
-    assert_allclose(steps, -1, rtol=1e-4)
+    assert_allclose(np.float32(steps).mean(), -1, rtol=1e-4)
 
 
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])

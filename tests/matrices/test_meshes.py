@@ -87,7 +87,9 @@ def test_inside_shard_map_each_device_steps_its_own_layers():
     tx, layers = OPTIMIZERS["soap"], [{"layers": tree(seed)["layers"]} for seed in range(5)]
 
     @jax.jit
-    @jax.shard_map(mesh=catalog.mesh(), in_specs=P(None, "data"), out_specs=P("data"))
+    @jax.shard_map(
+        mesh=catalog.mesh(), in_specs=P(None, "data"), out_specs=P("data"), check_vma=False
+    )
     def total_update(stream):
         params, grads = {"layers": stream[0]}, {"layers": stream[1:]}
         return catalog.updates_of(tx, grads, params)["layers"].sum(0)

@@ -73,7 +73,7 @@ def test_every_1_holds_no_buffer():
     assert tx.update(jnp.ones(1), tx.init(jnp.ones(1)), weight=3)[0] == -3
 
 
-@pytest.mark.parametrize("inner", INNER)
+@pytest.mark.parametrize("inner", sorted(INNER.keys() - {"optax"}))  # Its Adam refuses None.
 def test_none_gradients_in_a_window(inner):
     # The kernel has a gradient only in the first call of the window, and the bias in neither.
     first = {**GRADS[0], "dense": {"kernel": GRADS[0]["dense"]["kernel"], "bias": None}}

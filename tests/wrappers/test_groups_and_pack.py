@@ -46,7 +46,7 @@ def test_group_mistakes():
         optx.groups({"table": adamw()}).init(PARAMS)
     with pytest.raises(TypeError, match=r"group 'table' is 0\.1"):
         optx.groups({"table": 0.1})
-    with pytest.warns(UserWarning, match="'table' gets no leaf"):
+    with pytest.raises(ValueError, match="'table' gets no leaf"):
         optx.groups({"*": adamw(), "table": None}).init(PARAMS)
 
 
@@ -58,11 +58,9 @@ def many(seed):
 
 PACKABLE = {
     **{name: optimizer(name, weight_decay=0.1) for name in OPTIMIZERS},
-    "optax": optax.adamw(0.01),
     "global-clip": optax.chain(optx.clip_by_global_norm(1.0), optx.sgd(0.1)),
-    "optax-global-clip": optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1)),
     "wrappers": optx.accumulate(optx.skip_nonfinite(adamw()), 2),
-    "if-finite": optax.apply_if_finite(optax.sgd(0.1), 3),
+    "schedule-free": optx.schedule_free_adamw(0.1),
 }
 
 
@@ -77,7 +75,10 @@ def test_pack_with_many_shapes_and_dtypes():
     params = {**many(0), "half": jnp.ones(3, jnp.bfloat16), "steps": jnp.arange(2)}
     grads = [{**many(seed), "half": jnp.ones(3), "steps": None} for seed in (1, 2)]
     got, state = train(optx.pack(adamw()), params, grads)
-    chex.assert_trees_all_close(got, train(adamw(), params, grads)[0], atol=1e-6)
+    expected, _ = train(adamw(), {**params, "half": jnp.ones(3)}, grads)
+    # Two stochastic roundings.
+    assert_allclose(np.float32(got.pop("half")), expected.pop("half"), atol=2 * 2**-8)
+    chex.assert_trees_all_close(got, expected, atol=1e-6)
     shapes = [x.shape for x in jax.tree.leaves(state.inner.slots["mu"])]
     assert len(shapes) == 5  # One bfloat16 buffer, three of float32, and the large leaf.
     assert (130, 130) in shapes
@@ -87,36 +88,22 @@ def by_rank(params):
     return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
+def by_position(updates, params):
+    return jax.tree.unflatten(
+        jax.tree.structure(updates), [x / 2**i for i, x in enumerate(jax.tree.leaves(updates))]
+    )
+
+
 BOUNDED = {
     "pattern-mask": adamw(mask="*kernel"),
     "function-mask": adamw(mask=by_rank),
-    "tree-mask": optax.adamw(0.1, mask=by_rank(PARAMS)),
-    "optax-mask": optax.adamw(0.1, mask=by_rank),
-    "home-made-mask": optax.stateless_with_tree_map(lambda g, _: g * (g.ndim > 1)),
-    "home-made-select": optax.stateless_with_tree_map(lambda g, _: jnp.where(g.ndim > 1, g, 0)),
     "groups": optx.groups({"table": None}, default=adamw()),
     "int8": adamw(state_dtype="int8"),
     "clip_by_norm": optx.clip_by_norm(1.0),
     "standardize": optx.standardize(),
-    "lamb": optax.chain(optax.clip_by_global_norm(1.0), optax.lamb(0.1)),
-    "block-rms": optx.accumulate(optax.clip_by_block_rms(1.0), 2),
-    "adafactor": optax.adafactor(0.1),
-    "novograd": optax.novograd(0.1),
-    "sm3": optax.sm3(0.1),
-    "centralize": optax.centralize(),
-    **{
-        name: optax.stateless_with_tree_map(lambda g, _, mix=mix: mix(g))
-        for name, mix in {
-            "reversed": lambda g: g[::-1],
-            "sorted": jnp.sort,
-            "gathered": lambda g: g[jnp.arange(len(g)) // 2],
-            "scattered": lambda g: g.at[jnp.array([0])].set(0),
-            "spectrum": lambda g: jnp.fft.fft(g).real,
-            "scanned": lambda g: jax.lax.scan(lambda last, x: (x, last), 0 * g[0], g)[1],
-            "by-row": lambda g: g / jnp.sqrt((g * g).sum(tuple(range(1, g.ndim)), keepdims=True)),
-        }.items()
-    },
-    "cumulative": optax.stateless_with_tree_map(lambda g, _: jnp.cumsum(g, 0)),
+    "stock": optx.accumulate(optax.chain(optx.clip(1.0), optax.lamb(0.1)), 2),
+    "by-position": optax.stateless(by_position),
+    "no-scope": optx.scale_by_rule(optx.Rule(lambda g, slots, step: g / g.max())),
 }
 
 

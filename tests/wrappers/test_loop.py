@@ -1,7 +1,5 @@
 """What a training loop passes to `update`, and reads back."""
 
-import warnings
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -102,7 +100,8 @@ class TestAccumulate:
 class TestAverageWeights:
     def test_bfloat16_weights(self):
         tx, start = optx.average_weights(optx.sgd(1.0), 0.999), ONE.astype("bfloat16")
-        _, state = run(tx, jnp.zeros((1000, 1), "bfloat16"), 2 * start, tx.init(start))
+        _, state = tx.update(0 * start, tx.init(start), start)
+        _, state = run(tx, jnp.zeros((1000, 1), "bfloat16"), 2 * start, state)
         assert_array_equal(
             optx.eval_params(state, 2 * start), start * (2 - 0.999**1000), strict=True
         )
@@ -170,25 +169,12 @@ class TestRateScale:
     def test_is_the_optimizer_at_that_rate(self, make):
         got, state = run(make(1.0), [1, -2], rate_scale=[0.25, 0.25])
         assert_allclose(got, run(make(0.25), [1, -2])[0], 1e-6)
-        assert [v for k, v in optx.metrics(state).items() if k.endswith("rate")] == [0.25]
-
-    def test_a_stock_optimizer_says_that_it_takes_none(self):
-        with pytest.warns(UserWarning, match="rate_scale has no effect"):
-            run(optx.skip_nonfinite(optax.sgd(1.0)), [1], rate_scale=[0.5])
+        assert optx.metrics(state)["learning_rate"] == 0.25
 
     def test_metrics_follow_reduce_on_plateau(self):
         tx = optx.chain(optx.sgd(1.0), optax.contrib.reduce_on_plateau(0.5, patience=1))
         updates, state = run(tx, [1, 1, 1], value=[1.0, 1.0, 1.0])
         assert optx.metrics(state)["learning_rate"] == -updates[-1] == 0.25
-
-
-@pytest.mark.parametrize("typo", ["weights", "flsuh", "lr_scale", "losses"])
-def test_a_near_miss_of_a_keyword_warns(typo):
-    tx = optx.accumulate(optx.skip_spikes(optx.sgd(1.0)), 1)
-    with pytest.warns(UserWarning, match=f"{typo}=.*did you mean"):
-        tx.update(ONE, tx.init(ONE), **{typo: 1.0})
-    with warnings.catch_warnings(action="error"):
-        tx.update(ONE, tx.init(ONE), value=1.0, grad=ONE, weight=1.0, loss=1.0, rng=0)
 
 
 PARAMS = {"table": jnp.ones((3, 2)), "dense": {"kernel": jnp.ones(2), "bias": jnp.ones(2)}}

@@ -29,7 +29,7 @@ def descend(tx, params, steps):
 @pytest.mark.parametrize("adam", [optx.adam, optax.adam])
 def test_16_bit_weights_follow_float32(adam, dtype):
     ones = jnp.ones(4096, dtype)
-    assert_array_equal(descend(optx.adam(1e-4), ones, 1000), ones)
+    assert_array_equal(descend(optax.adam(1e-4, eps=1e-3), ones, 1000), ones)
     compensated = descend(optx.kahan(adam(1e-4)), ones, 1000)
     assert_allclose(np.float32(compensated), 0.9, atol=float(jnp.finfo(dtype).eps) / 2)
     stochastic = descend(optx.stochastic_rounding(adam(1e-4)), ones, 1000)

@@ -1,0 +1,115 @@
+"""16-bit weights are rounded once, last and without bias, and their updates have their dtype."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import optx
+from tests.catalog import COMPLETE, sample
+
+ADAM = optx.adam(1e-3)
+
+
+def descend(tx, dtype="bfloat16", steps=500, grad=1.0, grad_dtype=None):
+    """The weights after Equinox's way of applying updates, which casts nothing back."""
+    params = {"w": jnp.ones(512, dtype)}
+    grads = {"w": jnp.full(512, grad, grad_dtype or dtype)}
+
+    def step(carry, _):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return (eqx.apply_updates(carry[0], updates), state), None
+
+    return np.float32(jax.lax.scan(step, (params, tx.init(params)), length=steps)[0][0]["w"])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ADAM,
+        optx.chain(optx.adam(1e-2), optx.scale_by_path({"w": 0.1})),
+        optx.chain(optx.adam(1e-5), optax.scale(100.0)),
+        optx.chain(optax.scale_by_adam(), optx.scale_by_learning_rate(1e-3)),
+        optax.chain(optx.scale_by_adam(), optx.scale_by_learning_rate(1e-3)),
+        optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.adam(1e-2), optax.scale(0.1))),
+        optx.accumulate(optx.log_norms(optx.adam(2e-3), "w"), 2),
+        optx.kahan(ADAM),
+        optx.stochastic_rounding(optax.adam(1e-3)),
+    ],
+    ids=range(9),
+)
+def test_every_weight_follows_float32(tx):
+    weights = descend(tx)
+    assert_allclose(weights.mean(), 0.5, atol=1.5e-3)
+    assert_allclose(weights, 0.5, atol=0.02)
+
+
+@pytest.mark.parametrize("name", COMPLETE)
+def test_updates_have_the_weights_dtype(name):
+    tx, params = COMPLETE[name], sample(dtype=jnp.bfloat16)
+    if name != "accumulate-optax":  # It is all Optax's, which rounds nothing.
+        updates = jax.eval_shape(lambda: tx.update(sample(), tx.init(params), params)[0])
+        dtypes = {path: x.dtype.name for path, x in jax.tree.leaves_with_path(updates)}
+        stock = {path for path in dtypes if name == "groups" and "kernel" in str(path)}
+        assert {dtypes[path] for path in dtypes.keys() - stock} == {"bfloat16"}
+
+
+def test_no_piece_loses_a_float16_gradient():
+    # 1e-3 · 2^-20 is far below float16's range, and Adam makes a whole step of it.
+    for adam in (optx.scale_by_adam(eps=1e-20), optax.scale_by_adam(eps=1e-20)):
+        tx = optx.chain(optx.scale(2.0**-20), adam, optx.scale_by_learning_rate(1e-3))
+        assert_allclose(descend(tx, "float16", grad=1e-3).mean(), 0.5, atol=1e-3)
+
+
+def test_a_chain_rounds_as_its_optimizer_would():
+    got = descend(optx.chain(ADAM, optx.scale(1.0)), steps=20)
+    assert_array_equal(got, descend(ADAM, steps=20))
+
+
+def test_two_groups_round_differently():
+    params = {"a": jnp.ones(1000, jnp.bfloat16), "b": jnp.ones(1000, jnp.bfloat16)}
+    tx = optx.groups({"a": optx.sgd(2.0**-9)}, optx.sgd(2.0**-9))
+    updates, _ = tx.update(params, tx.init(params), params)
+    assert 0.4 < np.mean(updates["a"] == updates["b"]) < 0.6
+
+
+def test_rounding_to_nearest_is_kept_in_a_chain():
+    nearest = optx.optimizer(optx.rules.adam(), 1e-3, rounding="nearest")
+    assert_array_equal(descend(optx.chain(optx.clip(9.0), nearest), steps=20), 1)
+
+
+def test_kahan_takes_a_step_larger_than_the_weight():
+    weights, tx = jnp.array([0.01, -0.3, 3e-4], jnp.bfloat16), optx.kahan(optx.sgd(1.0))
+    state, exact = tx.init(weights), np.float64(weights)
+    for grad in [1.2345, -1.2341, 0.001]:
+        updates, state = tx.update(jnp.full(3, grad), state, weights)
+        weights, exact = optax.apply_updates(weights, updates), exact - grad
+    assert_allclose(np.float64(weights), exact, rtol=2**-8, atol=3e-5)
+
+
+def test_a_stock_stage_beside_kahan_keeps_float32_state_or_is_refused():
+    stages, params = (optax.scale_by_adam(), optx.kahan(optx.sgd(0.1))), jnp.ones(2, "bfloat16")
+    assert optx.skip_nonfinite(optx.chain(*stages)).init(params).inner[0].nu.dtype == jnp.float32
+    with pytest.raises(ValueError, match=r"use optx\.chain"):
+        optx.skip_nonfinite(optax.chain(*stages)).init(params)
+    lazy = optx.skip_nonfinite(optax.chain(stages[0], optx.sgd(0.1, lazy=True)))
+    assert lazy.init(params).inner[0].nu.dtype == jnp.float32
+
+
+@pytest.mark.parametrize(("state_dtype", "lazy"), [("int8", False), ("bfloat16", True)])
+def test_a_derivative_passes_straight_through_a_step_s_codes(state_dtype, lazy):
+    grad = jnp.linspace(1, 2, 4096).reshape(64, 64)
+
+    def slope(state_dtype):
+        def total(scale):
+            tx = optx.adam(1.0, eps=1.0, lazy=lazy, state_dtype=state_dtype)
+            return tx.update(scale * grad, tx.init(grad))[0].mean()
+
+        return jax.jit(jax.grad(total))(1.0)
+
+    assert_allclose(slope(None), -np.mean(grad / (grad + 1) ** 2), rtol=1e-3)
+    assert_allclose(slope(state_dtype), slope(None), rtol=0.02)
