@@ -4,6 +4,9 @@ Use them to port a recipe that was tuned elsewhere. Each is a *preset*: it maps 
 onto optx's rules and pieces, and imports nothing of that framework. A *scheduler* is a torch or
 transformers schedule, which also carries its base rate and perhaps a momentum.
 
+Like the frameworks, presets round a 16-bit weight to nearest, which loses its small steps. Wrap one
+in `optx.kahan` or `optx.stochastic_rounding` to keep them.
+
 A framework's module explains the arguments that its presets share. Every optimizer with weight
 decay also takes the keyword `mask`, the leaves to decay. optx's own optimizer for each algorithm,
 such as `optx.adam`, says when to use it and links its paper.

@@ -96,4 +96,5 @@ def _optimizer(
         weight_decay=checks.scheduled("weight_decay", weight_decay),
         mask=mask,
         decay=decay,
+        rounding="nearest",
     )

@@ -230,4 +230,4 @@ def _optimizer(
     rule: engine.Rule, learning_rate: ScalarOrSchedule, lazy: bool = False
 ) -> Transformation:
     rate = checks.scheduled("learning_rate", learning_rate)
-    return engine.optimizer(rule, rate, lazy=lazy, shared_count=True)
+    return engine.optimizer(rule, rate, lazy=lazy, shared_count=True, rounding="nearest")

@@ -6,6 +6,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optx
@@ -24,11 +25,17 @@ PRESETS = {
     if inspect.signature(function).return_annotation
     in (optx.Transformation, type(paddle.L1Decay()))
 }
-DECAYING = [n for n, f in PRESETS.items() if "weight_decay" in inspect.signature(f).parameters]
+
+
+def arguments(name):
+    return inspect.signature(PRESETS[name]).parameters
+
+
+DECAYING = [name for name in PRESETS if "weight_decay" in arguments(name)]
 
 
 def make(name, **options):
-    parameters = inspect.signature(PRESETS[name]).parameters.values()
+    parameters = arguments(name).values()
     needed = {p.name: REQUIRED[p.name] for p in parameters if p.default is p.empty}
     return PRESETS[name](**needed | options)
 
@@ -70,13 +77,31 @@ EXTRAS |= {"clipnorm": 9.0, "loss_scale_factor": 2.0, "grad_clip": paddle.ClipGr
 
 @pytest.mark.parametrize(("name", "contract"), TRIALS)
 def test_contracts(name, contract):
-    keys = inspect.signature(PRESETS[name]).parameters
-    options = {key: value for key, value in EXTRAS.items() if key in keys}
+    options = {key: value for key, value in EXTRAS.items() if key in arguments(name)}
     if contract == "half_precision":  # A jump to the average of rounded weights isn't float32's.
         options.pop("ema_overwrite_frequency", None)
     tx = make(name, **options)
     params = {"table": jnp.linspace(-1, 2, 24).reshape(8, 3), "kernel": jnp.eye(2) - 0.25}
     optx.testing.assert_contracts(tx, params, only=contract)
+
+
+def test_16_bit_weights_are_rounded_to_nearest():
+    """Over so many magnitudes, each preset's step is a fraction of some weights' spacing."""
+    half = jnp.geomspace(1e-6, 10, 400).reshape(20, 20).astype(jnp.bfloat16)
+    wide = half.astype(jnp.float32)
+    optimizers = [name for name in PRESETS if {"lr", "learning_rate"} & {*arguments(name)}]
+    txs = {name: make(name) for name in optimizers}
+    txs["inner chain"] = torch.SGD(0.01, maximize=True)
+    txs["outer chain"] = optx.chain(torch.clip_grad_norm(99.0), keras.SGD(clipvalue=9.0))
+
+    def step(tx, params):
+        return tx.update(jnp.ones_like(params), tx.init(params), params)[0]
+
+    steps = jax.jit(lambda *both: {k: [step(tx, x) for x in both] for k, tx in txs.items()})
+    for name, (actual, exact) in steps(half, wide).items():
+        nearest = optax.apply_updates(half, exact.astype(jnp.bfloat16))
+        assert (nearest != half).any(), name
+        np.testing.assert_array_equal(optax.apply_updates(half, actual), nearest, err_msg=name)
 
 
 def test_keras_overwrites_16_bit_weights_with_their_average():

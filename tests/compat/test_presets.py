@@ -33,7 +33,7 @@ REFUSED = [
     ("torch", "SequentialLR(0.1, [LinearLR(0.1)] * 3, [5, 2])", "milestones is .*rising"),
     ("torch", "clip_grad_norm(1.0, error_if_nonfinite=True)", "error_if_nonfinite.*skip_nonfinite"),
     ("torch", "clip_grad_norm(1.0, norm_type=0)", "norm_type is 0"),
-    ("torch", "Muon(ns_steps=10**9)", "ns_steps is 1000000000.*fewer than 100"),
+    ("torch", "Muon(ns_steps=10**9)", "ns_steps is 1000000000.*at most 99"),
     ("torch", "MultiStepLR(0.1, range(10**12))", "milestones has more than 100,000"),
     ("torch", "SequentialLR(0.1, [LinearLR(0.1)] * 1001, range(1000))", "schedulers has more"),
     ("keras", "PiecewiseConstantDecay(range(10**12), [1])", "boundaries has more than 100,000"),

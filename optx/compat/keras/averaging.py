@@ -21,9 +21,7 @@ def with_ema(
     tx = wrappers.average_weights(tx, lambda step: jnp.where(step == 0, 0.0, momentum))
     if checks.is_zero(ema_overwrite_frequency):
         return tx
-    every = checks.whole("ema_overwrite_frequency", ema_overwrite_frequency)
-    checks.number("ema_overwrite_frequency", every, f"[1, {2**31})")  # The count is an int32.
-    return _overwriting(tx, every)
+    return _overwriting(tx, checks.whole("ema_overwrite_frequency", ema_overwrite_frequency))
 
 
 def _overwriting(tx: Transformation, every: int) -> Transformation:

@@ -238,6 +238,7 @@ def _optimizer(rule: engine.Rule, given: Mapping[str, Any]) -> Transformation:
         mask=given["mask"],
         decay="decoupled",
         shared_count=True,
+        rounding="nearest",
     )
     tx = in_order(_clip(given), tx)
     if checks.flag("use_ema", given["use_ema"]):

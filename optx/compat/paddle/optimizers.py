@@ -149,6 +149,7 @@ def AdamW(
         mask=mask if apply_decay_param_fun is None else _mask(apply_decay_param_fun),
         decay="decoupled",
         lazy=checks.flag("lazy_mode", lazy_mode),
+        rounding="nearest",
     )
     return float32_only(
         in_order(checked_clip(grad_clip), tx),

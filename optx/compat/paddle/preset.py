@@ -38,7 +38,9 @@ def preset(
         # The engine adds it in float32, whereas a piece rounds the sum to the gradient's dtype.
         weight_decay = weight_decay.coeff
     rate = checks.scheduled("learning_rate", learning_rate)
-    tx = engine.optimizer(rule, rate, weight_decay=weight_decay, mask=mask, lazy=lazy)
+    tx = engine.optimizer(
+        rule, rate, weight_decay=weight_decay, mask=mask, lazy=lazy, rounding="nearest"
+    )
     return in_order(checked_clip(grad_clip), l1, tx)
 
 

@@ -12,7 +12,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.base.masks import Mask
 from optx.base.types import Params, State, Tree, Updates
 from optx.base.values import Transformation, transformation
-from optx.compat.arguments import pair, refuse
+from optx.compat.arguments import pair
 from optx.compat.torch.preset import preset
 from optx.compat.torch.scheduler import momentum_with, refuse_cycling
 
@@ -105,10 +105,8 @@ def Muon(
     checks.choice("adjust_lr_fn", adjust_lr_fn, (None, "original", "match_rms_adamw"))
     if not isinstance(ns_coefficients, Sequence) or len(ns_coefficients) != 3:
         raise TypeError(f"ns_coefficients is {ns_coefficients!r}; pass three numbers (a, b, c).")
-    if checks.whole("ns_steps", ns_steps, 0) >= 100:
-        refuse("ns_steps", ns_steps, "and torch takes fewer than 100", "5 is usually enough")
     beta = momentum_with(lr, checks.scheduled("momentum", momentum, "[0, 1)"))
-    quintics = [ns_coefficients] * ns_steps
+    quintics = [ns_coefficients] * checks.whole("ns_steps", ns_steps, 0, most=99)
 
     def scaled_by(scale: str) -> Transformation:
         rule = rules.muon(beta, nesterov=nesterov, quintics=quintics, eps=eps, scale=scale)

@@ -26,5 +26,6 @@ def preset(
         mask=mask,
         decay="decoupled" if decoupled else "coupled",
         lazy=lazy,
+        rounding="nearest",
     )
     return in_order(pieces.scale(-1.0) if checks.flag("maximize", maximize) else None, tx)

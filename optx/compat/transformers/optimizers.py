@@ -88,6 +88,7 @@ def Adafactor(
         own_rate if relative else checks.scheduled("lr", lr),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
         mask=mask,
+        rounding="nearest",
     )
 
 
