@@ -2,6 +2,8 @@
 
 import warnings
 
+import jax
+
 from optx import pieces, wrappers
 from optx.base import values
 from optx.base.checks import Schedule
@@ -97,12 +99,23 @@ def build(document: Document, epochs: int | None, step_each_epoch: int | None) -
     if factors:
         own = Section(factors, {"factors": factors})
         tx = pieces.chain(tx, calls.call(names.own(pieces.scale_by_path), own, run))
-        wrapping.check_init(tx, factors, "use groups, each with its own lr, instead")
+        _check_order(tx, factors)
     for wrapper, entry in outer.items():
         tx = wrapping.wrapped(tx, wrapper, entry, run)
     if any(frozen.values()):
         tx = groups.without_frozen(tx, frozen)
     return Built(tx, rate), run
+
+
+def _check_order(tx: Transformation, factors: Entry) -> None:
+    """Have the chain check its order now. `scale_by_path` is all that can follow an optimizer."""
+    try:
+        jax.eval_shape(tx.init, {})
+    except ValueError as error:
+        problem = str(error).partition(". ")[0]
+        raise factors.refusal(f"use groups, each with its own lr, instead. {problem}") from None
+    except IndexError:  # Optax's L-BFGS can't start with no leaves, so the real `init` checks.
+        pass
 
 
 def _take_wrappers(

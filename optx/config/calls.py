@@ -17,9 +17,10 @@ from optx.compat import curves
 from optx.config import masks, names
 from optx.config.names import Target
 from optx.config.sections import ConfigError, Data, Entry, Run, Section, closest
+from optx.storage.formats import FORMATS
 
 _ALIASES = {"lr": "learning_rate", "initial_learning_rate": "learning_rate"}
-_DTYPES = ("float32", "float64", "bfloat16", "float16", "int8")
+_DTYPES = ("float32", "float64", "bfloat16", "float16")
 _RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
 _MOST = {"ns_steps": 99, "memory_size": 10_000, "seed": 2**32 - 1}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
@@ -117,8 +118,8 @@ def argument(
     if key in ("exclude", "axis_name", "stacked", "patterns"):
         return tuple(entry.texts())
     if "dtype" in key:
-        if entry.word() not in _DTYPES:
-            known = [name for name in _DTYPES if key != "state_dtype" or name != "float16"]
+        known = FORMATS if key == "state_dtype" else _DTYPES
+        if entry.word() not in known:
             raise entry.refusal(f"choose from {', '.join(known)}")
         return entry.word()
     if isinstance(default, bool) or hint == "bool | None":

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from optx import pieces, wrappers
-from optx.base.values import Transformation
+from optx.base import order
+from optx.base.types import Params, State, Updates
+from optx.base.values import Transformation, transformation
 from optx.config import calls, decay, learning_rates, names, wrapping
 from optx.config.names import Target
 from optx.config.paddleocr import idle_keys
-from optx.config.sections import Entry, Run, Section
+from optx.config.sections import Data, Entry, Run, Section
+from optx.engine import extras
 from optx.pieces.scaling import record_rate
 
 CLIP_KEYS = ("clip_norm", "clip_norm_global")
@@ -54,10 +57,24 @@ def optimizer(section: Section, run: Run, other_keys: tuple[str, ...] = ()) -> B
     # Optax keeps no rate for `metrics`. Several of its contributed optimizers find their own.
     if target.name.rpartition(".")[0] == "optax":
         tx = pieces.chain(tx, record_rate(rate.value))
-    if packing:
-        tx = wrapping.wrapped(tx, wrappers.pack, packing, run)
-        wrapping.check_init(tx, packing, "remove it, or set it only in the groups that it suits")
+    elif target.family == "optax":
+        tx = checking_keywords(tx)
+    tx = wrapping.wrapped(tx, wrappers.pack, packing, run)
     return Built(tx, rate).after(penalty and penalty.piece(target, arguments, run)).after(front)
+
+
+@transformation
+def checking_keywords(tx: Transformation) -> Transformation:
+    """A stock optimizer that refuses the keywords that optx's would refuse, with the same state."""
+
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra: Data
+    ) -> tuple[Updates, State]:
+        extras.refuse_slips(extra)
+        order.check_rate_scale(state, extra)
+        return tx.update(updates, state, params, **extra)
+
+    return Transformation(tx.init, update)
 
 
 def clip(section: Section, run: Run) -> Transformation | None:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
-
 from optx.base.values import Transformation
 from optx.config import calls, names
 from optx.config.sections import Entry, Run, Section
@@ -36,14 +34,6 @@ def wrapped(tx: Transformation, wrapper: Wrapper, entry: Entry | None, run: Run)
     else:
         section = Section(entry, {key: entry} if key else {})
     return calls.call(names.own(wrapper), section, run, given)
-
-
-def check_init(tx: Transformation, entry: Entry, remedy: str) -> None:
-    """Refuse `entry` now if, with it, `tx.init` would refuse any parameters at all."""
-    try:
-        jax.eval_shape(tx.init, {})
-    except ValueError as error:
-        raise entry.refusal(f"{remedy}. {str(error).rstrip('.')}") from None
 
 
 def _holds_arguments(entry: Entry) -> bool:

@@ -134,8 +134,10 @@ def test_the_length_of_the_run(run, message):
         optx.build_optimizer({"name": "Adam"} | lr("Cosine"), *run)
 
 
-@pytest.mark.parametrize("keys", [{"state_dtype": "int8"}, {"weight_decay": 0.1, "mask": "a"}])
-def test_pack_refuses_at_init_what_depends_on_the_leaves(keys):
+@pytest.mark.parametrize(
+    "keys", [{"name": "optax.adam"}, {"state_dtype": "int8"}, {"weight_decay": 0.1, "mask": "a"}]
+)
+def test_pack_refuses_at_init_what_is_not_declared_elementwise(keys):
     tx, _ = optx.build_optimizer({"name": "Adam", "lr": 0.1, "pack": True, **keys})
     with pytest.raises(ValueError, match="pack"):
         tx.init({"a": np.ones(4096, np.float32), "b": np.ones(4096, np.float32)})

@@ -165,6 +165,14 @@ def test_metrics_has_the_rate_of_a_stock_optimizer():
     assert (found["default/learning_rate"], found["head/learning_rate"]) == (0.5, 0.25)
 
 
+@pytest.mark.parametrize("keyword", ["rate_scale", "sample_weight"])
+def test_a_contributed_optimizer_refuses_what_it_would_ignore(keyword):
+    tx, _ = optx.build_optimizer({"name": "optax.contrib.acprop", "lr": 0.1})
+    with pytest.raises((TypeError, ValueError), match=keyword):
+        tx.update(ONES, tx.init(PARAMS), PARAMS, **{keyword: 0.5})
+    assert [stage["name"] for stage in optx.explain(tx).chain] == ["optax.contrib.acprop"]
+
+
 def test_adabound_with_a_warm_up_uses_the_peak_as_its_base():
     config = {"name": "AdaBound", "lr": {"learning_rate": 0.01, "warmup_epoch": 1}}
     assert optx.explain(config, 2, 5).chain[0]["arguments"]["base_learning_rate"] == 0.01
@@ -271,14 +279,17 @@ def test_a_bad_micro_batch_costs_its_window():
 
 
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "expected"),
     [
-        {"kahan": True, "pack": {"max_size": 8192}},
-        {"stochastic_rounding": {"seed": 1}, "kahan": False},
-        {"multi_precision": True},
+        ({}, 1),  # Paddle rounds to the nearest value, and loses these steps.
+        ({"clip_norm_global": 100, "skip_nonfinite": True}, 1),
+        ({"kahan": True, "pack": {"max_size": 8192}}, 0.95),
+        ({"stochastic_rounding": {"seed": 1}, "kahan": False}, 0.95),
+        ({"multi_precision": True}, 0.95),
+        ({"name": "optx.adamw", "groups": {"*": {}}, "scale_by_path": {"*": 0.5}}, 0.975),
     ],
 )
-def test_half_precision_weights_move(keys):
+def test_half_precision_weights(keys, expected):
     tx, _ = optx.build_optimizer({"name": "AdamW", "lr": 1e-3, "weight_decay": 0, **keys})
 
     def step(_, carry):
@@ -287,7 +298,7 @@ def test_half_precision_weights_move(keys):
 
     start = jnp.ones(4096, jnp.bfloat16)
     end, _ = jax.lax.fori_loop(0, 50, step, (start, tx.init(start)))
-    assert np.mean(np.float32(end)) == pytest.approx(0.95, abs=2e-3)
+    assert np.mean(np.float32(end)) == pytest.approx(expected, abs=2e-3)
 
 
 def test_the_mapping_is_not_modified():

@@ -84,7 +84,6 @@ def test_refusals(keys, settings, message):
         optx.build_optimizer({"Global": settings, "Optimizer": SGD | keys})
 
 
-@pytest.mark.xfail(reason="optx.chain checks no order yet")
 @pytest.mark.parametrize(
     "keys",
     [
@@ -98,6 +97,14 @@ def test_refusals(keys, settings, message):
 def test_path_factors_are_refused_after_an_optimizer_that_would_miss_them(keys):
     with pytest.raises(ConfigError, match=r"^scale_by_path is .*use groups"):
         optx.build_optimizer(SGD | keys | {"scale_by_path": {"head": 0.5}})
+
+
+def test_path_factors_may_follow_an_optimizer_that_needs_leaves_to_start():
+    tx, _ = optx.build_optimizer({"name": "optax.lbfgs", "lr": 1, "scale_by_path": {"head": 0.5}})
+    assert [stage["name"] for stage in optx.explain(tx, params=PARAMS).chain] == [
+        "optax.lbfgs",
+        "optx.scale_by_path",
+    ]
 
 
 def test_stacked_may_be_for_the_clip_alone():

@@ -14,7 +14,7 @@ from optx.base import masks, trees
 from optx.base.checks import ScalarOrSchedule
 from optx.base.types import Params
 from optx.base.values import Call, Value
-from optx.config import documents, groups, names
+from optx.config import documents, groups, names, optimizers
 from optx.config.build import build, optimizer_of
 from optx.config.paddleocr.schedules import Curve
 from optx.config.sections import Data
@@ -44,7 +44,7 @@ class Reader:
         if call.function is optimizer_of:
             config, epochs, step_each_epoch = call.args
             return self.chain(build(documents.read(config), epochs, step_each_epoch)[0].tx)
-        if call.function is groups.without_frozen:
+        if call.function in (groups.without_frozen, optimizers.checking_keywords):
             return self.chain(call.arguments["tx"])
         if call.function is record_rate:
             return []

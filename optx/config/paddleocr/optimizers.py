@@ -104,5 +104,12 @@ def _optimizer(
     decay: Decay = "coupled",
 ) -> Transformation:
     return engine.optimizer(
-        rule, rate, weight_decay=wd, mask=mask, decay=decay, lazy=lazy, state_dtype=dtype
+        rule,
+        rate,
+        weight_decay=wd,
+        mask=mask,
+        decay=decay,
+        lazy=lazy,
+        state_dtype=dtype,
+        rounding="nearest",
     )
