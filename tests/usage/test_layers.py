@@ -30,28 +30,15 @@ FUNCTIONS = [
 ]
 # These don't explain all their arguments yet. Add no name to them.
 UNEXPLAINED = {
-    "accumulate",
     "adam",
     "adamw",
-    "add_l1_decay",
     "amsgrad",
-    "chain",
-    "clip",
-    "clip_by_norm",
-    "eval_params",
     "muon",
-    "scale",
     "scale_by_adam",
     "scale_by_amsgrad",
-    "scale_by_path",
-    "shard_state",
     "soap",
     "soap_muon",
     "sparse_grad",
-    "standardize",
-    "stochastic_rounding",
-    "transformation",
-    "assert_contracts",
 }
 
 
@@ -65,7 +52,8 @@ def unexplained(function):
     doc = inspect.getdoc(function)
     names = {*re.findall(r"^    \**(\w+): ", doc, re.MULTILINE), *re.findall(r"`\**(\w+)", doc)}
     if other := re.search(r"arguments\s+are\s+(?:those\s+of|as\s+in)\s+`(\w+)`", doc):
-        names.update(inspect.signature(getattr(optx, other[1])).parameters)
+        named = next(f for f in FUNCTIONS if f.__name__ == other[1])
+        names.update(inspect.signature(named).parameters)
     return [name for name in inspect.signature(function).parameters if name not in names]
 
 
