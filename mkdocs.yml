@@ -37,6 +37,7 @@ nav:
   - scaling.md
   - accelerators.md
   - checkpoints.md
+  - formats.md
   - performance.md
   - rules.md
   - API reference:

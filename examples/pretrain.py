@@ -51,13 +51,13 @@ class Transformer(nnx.Module):
         return self.embed.attend(self.norm(x))  # The output layer is the embedding.
 
 
-def recipe(args):
-    rate = optax.warmup_cosine_decay_schedule(0, args.rate, args.steps // 20, args.steps)
+def recipe(rate, steps, clip, state_dtype):
+    schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps)
     tx = optx.muon(
-        rate, weight_decay=0.1, mask="*/kernel", stacked="blocks/*", state_dtype=args.state_dtype
+        schedule, weight_decay=0.1, mask="*/kernel", stacked="blocks/*", state_dtype=state_dtype
     )
-    if args.clip:
-        tx = optx.chain(optx.clip_by_global_norm(args.clip), tx)
+    if clip:
+        tx = optx.chain(optx.clip_by_global_norm(clip), tx)
     return optx.skip_spikes(optx.average_weights(optx.stochastic_rounding(tx), decay=0.95))
 
 
@@ -85,7 +85,8 @@ def main():
     train, held_out = np.split(np.frombuffer(text, np.uint8), [len(text) * 9 // 10])
     graph, params = nnx.split(Transformer(nnx.Rngs(0)))
     params = nnx.to_pure_dict(params)  # So that they come back from a checkpoint as they went in.
-    tx = recipe(args)
+    settings = {name: getattr(args, name) for name in ("rate", "steps", "clip", "state_dtype")}
+    tx = recipe(**settings)
 
     @jax.jit
     def loss_of(params, tokens):
@@ -106,7 +107,9 @@ def main():
     if done:
         # With no template, Orbax gives plain data, which migrate fits to the recipe of today.
         saved = manager.restore(done, args=ocp.args.StandardRestore())
-        params, state = saved["params"], optx.migrate(saved["state"], tx, saved["params"])
+        previous = recipe(**manager.metadata(done).custom_metadata or settings)
+        params = saved["params"]
+        state = optx.migrate(saved["state"], tx, params, previous=previous)
         print(f"resumed at step {done}")
     else:
         state = tx.init(params)
@@ -117,7 +120,8 @@ def main():
         if number % 10 == 0:
             bar.set_postfix(loss=f"{loss:.3f}", skipped=int(optx.metrics(state)["skipped"]))
         if manager and (number % 100 == 0 or number == end):
-            manager.save(number, args=ocp.args.StandardSave({"params": params, "state": state}))
+            run = ocp.args.StandardSave({"params": params, "state": state})
+            manager.save(number, args=run, custom_metadata=settings)  # The recipe goes with it.
     if manager:
         manager.close()
 

@@ -12,7 +12,7 @@ from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
-from optx.migration import MigrationWarning, migrate
+from optx.migration import migrate
 from optx.model.reading import read_model
 from optx.model.roles import Role, Roles
 from optx.model.sparse_gradients import sparse_grad, sparse_value_and_grad
@@ -78,7 +78,6 @@ from optx.wrappers import (
 
 __all__ = [
     "IndexedSlices",
-    "MigrationWarning",
     "Role",
     "Roles",
     "Rule",

@@ -1,63 +1,125 @@
 """Carry over what isn't a slot: steps, the leaves' counts, and the wrappers' statistics."""
 
 import collections
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
 
+import jax.numpy as jnp
 import numpy as np
 
 from optx.base import trees
-from optx.migration.matching import Link
-from optx.migration.portable import Count, Part, host
-from optx.migration.report import Report
+from optx.base.schedules import value_at
+from optx.migration import optax_states
+from optx.migration.declaring import rules_of
+from optx.migration.losses import Losses
+from optx.migration.matching import layout
+from optx.migration.parts import WINDOW, Array, LeafSlot, Part, host
+from optx.migration.writing import Draft
 
-_UNCOUNTED = {"trace", "sum_of_squares", "row_squares", "e_g", "e_x", "residual", "weights"}
-_GUARDS = ("skip_nonfinite", "skip_spikes")
+
+def require_step(olds: list[Part], previous: list[Part], recipe: list[Part]) -> None:
+    """Refuse to start the described `recipe` at step 0 if it reads a step that `olds` lack."""
+    if any(part.steps for part in olds):
+        return
+    uncounted = rules_of(previous)  # The old state shows that these do without a count.
+    if has_schedule(recipe) or any(x not in uncounted for x in rules_of(recipe)):
+        raise ValueError(
+            "The old state counts no steps, and tx has a schedule or another rule, which would "
+            "start at step 0. Pass step=, the number of steps that the run has taken."
+        )
+
+
+def has_schedule(recipe: list[Part]) -> bool:
+    """Whether any of these described parts may read the step."""
+    return any(map(_is_scheduled, recipe))
+
+
+def _is_scheduled(part: Part) -> bool:
+    if part.kind == "hyperparameters":  # Each injected schedule has a counter of its own.
+        return len(part.steps) > 1
+    if part.kind == WINDOW or not part.traits.recipe:
+        return bool(part.steps) and part.kind not in ("groups", "pack")
+    return part.traits.recipe.scheduled
 
 
 def carry(
-    olds: list[Part], news: list[Part], links: list[Link], step: int | None, report: Report
-) -> None:
-    """Fill the counters of `news`. A `step` that is given replaces the old state's."""
-    into = collections.defaultdict(list)
-    for link in links:
-        into[link.new].append(link)
-    twins = _twins(olds, news)
+    olds: list[Part], news: list[Part], draft: Draft, step: int | None, losses: Losses
+) -> Iterator[tuple[LeafSlot, LeafSlot]]:
+    """Set the counters of `news`, and give each old slot as its new one must hold it at that count.
+
+    A `step` that is given replaces the old state's.
+    """
+    twins, read = _twins(olds, news), _Counts()
     for new in news:
-        origins = list(dict.fromkeys(link.old for link in into[new]))
+        origins = list(dict.fromkeys(x for own in new.sources.values() for x in own.values()))
         origins = origins or ([twins[new]] if new in twins else [])
-        taken = _step(olds, origins, new) if step is None else step
-        counts = _leaf_counts(new, into[new], taken)
-        for cell in new.steps:
-            cell.set(max([taken, *counts.values()]) if step is None else step)
-        for path in [path for path in counts if step is not None and counts[path] > step]:
-            counts[path] = taken
-            report.add(f"lowered counts to the step, {step}, and bias corrections with them", path)
-        _write_counts(new, counts)
-        if new.kind == "window":
-            _window(new, origins if into[new] else [])
-        elif new.kind == "hyperparameters":
-            _report_settings(new, origins, report)
-        elif not _copy_others(new, origins, taken) and new.kind.startswith("a part"):
-            report.add(f"started {new.kind} afresh")
-    for old in (part for part in olds if part not in twins.values()):
-        has_history = old.kind in _GUARDS and any(host(x).any() for x in old.others.values())
-        if has_history or old.kind.startswith("a part"):
-            report.add(f"dropped {f'the counters of {old.kind}' if has_history else old.kind}")
+        old_step = _step(olds, origins, new)
+        taken = old_step if step is None else step
+        had = {path: _count(olds, new, path, taken, read) for path in new.counts}
+        counts = had if step is None else {path: min(n, step) for path, n in had.items()}
+        for counter in new.steps:
+            draft.set(counter, max([taken, *counts.values()]))
+        _write_counts(new, counts, draft)
+        if new.kind == WINDOW:
+            _window(new, origins if new.sources else [], draft)
+        else:
+            _copy_others(new, origins, taken, draft)
+        for path, sources in new.sources.items():
+            for name, old in sources.items():
+                before, after = old.leaves[path][name], new.leaves[path][name]
+                factor = optax_states.factor(old, new, path, name)
+                needs_count = after.declared.debiased_by or new.traits.evaluate
+                if needs_count and had[path] and not counts[path]:
+                    losses.add("Leaves would restart at step=0, but not at step=1", path)
+                if None not in (before.declared.debiased_by, after.declared.debiased_by):
+                    mass = _mass(before, read(old, path, taken), old_step, read)
+                    new_mass = _mass(after, counts[path], taken, read)
+                    factor *= new_mass / mass if mass else 1
+                yield before.times(factor), after
+
+
+class _Counts:
+    """Reads counts and scheduled decays, each from its device only once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, np.ndarray] = {}
+
+    def __call__(self, part: Part, path: str, default: int) -> int:
+        if path not in part.counts:
+            return default
+        array, index = part.counts[path]
+        if id(array) not in self._known:
+            self._known[id(array)] = host(array).ravel()
+        return int(self._known[id(array)][index])
+
+    def decay(self, value: Array, step: int) -> float:
+        if (key := (id(value), step)) not in self._known:
+            # In float32, so that a decay is the same whether or not it was injected.
+            self._known[key] = np.asarray(value_at(value, jnp.int32(step)), np.float32)
+        return float(self._known[key])
+
+
+def _mass(slot: LeafSlot, count: int, step: int, read: _Counts) -> float:
+    """What the rule divides the slot by after `count` gradients: 1 - b^t."""
+    name, rule = slot.declared.debiased_by, slot.rule
+    if not (name and rule):
+        return 1.0
+    if name not in rule.hyperparameters:
+        raise ValueError(
+            f"A Slot has debiased_by={name!r}, which {rule!r} lacks; name a hyperparameter."
+        )
+    return 1 - read.decay(rule.hyperparameters[name], step) ** max(count - rule.idle_steps, 0)
 
 
 def _twins(olds: list[Part], news: list[Part]) -> dict[Part, Part]:
     """For parts with no slots, the old one of the same kind and shapes: best in the same group."""
 
     def kind(part: Part) -> Hashable:
-        by_name = part.kind in ("hyperparameters", "last norms")
-        shapes = () if by_name else sorted((k, np.shape(x)) for k, x in part.others.items())
-        return part.kind, tuple(shapes)
+        return part.kind, part.auxiliary, () if part.kind == "last norms" else layout(part)
 
     twins: dict[Part, Part] = {}
     for key in (lambda x: (kind(x), x.place, frozenset(x.others)), kind):
-        free = collections.defaultdict(list)
-        for old in (x for x in olds if not x.leaves and x not in twins.values()):
+        free, taken = collections.defaultdict(list), set(twins.values())
+        for old in (x for x in olds if not x.leaves and x not in taken):
             free[key(old)].append(old)
         for new in (x for x in news if not x.leaves and x not in twins):
             if free[key(new)]:
@@ -78,40 +140,44 @@ def _step(olds: list[Part], origins: list[Part], new: Part) -> int:
 
     def authority(part: Part) -> tuple[int, ...]:
         is_schedule = part.kind in ("schedule", "hyperparameters")
-        return part.windows, "last_rate" in part.others, is_schedule, int(host(part.steps[0]))
+        ranks = part.windows, "last_rate" in part.others, is_schedule, part.kind != "nnx.Optimizer"
+        return *ranks, int(host(part.steps[0]))
 
     return max(map(authority, nearby))[-1] if nearby else 0
 
 
-def _leaf_counts(new: Part, links: list[Link], step: int) -> dict[str, int]:
-    """The count of each leaf that keeps its slots. Where the old rule kept none, it is `step`."""
-    found: dict[str, list[int]] = {link.path: [] for link in links if new.counts}
-    for link in links:
-        if link.path in found and (count := link.old.counts.get(link.path)):
-            found[link.path].append(int(host(count.array).ravel()[count.entry or 0]))
-    return {path: max(counts, default=step) for path, counts in found.items()}
+def _count(olds: list[Part], new: Part, path: str, step: int, read: _Counts) -> int:
+    """A leaf's count: 0 if its slots start afresh, and `step` where the old rule kept none."""
+    if path not in new.leaves:
+        sources = [x for x in olds if x.auxiliary == new.auxiliary]
+    elif path in new.sources:
+        sources = list(new.sources[path].values())
+    else:
+        return 0
+    return max((read(x, path, step) for x in sources if path in x.counts), default=step)
 
 
-def _write_counts(new: Part, counts: dict[str, int]) -> None:
-    sharers: dict[Count, dict[int, str]] = collections.defaultdict(dict)
-    for path, place in new.counts.items():
-        sharers[place][counts.get(path, 0)] = path
-    vectors: dict[Any, np.ndarray] = {}
-    for (cell, index), paths in sharers.items():
-        if len(paths) > 1 and not _UNCOUNTED.issuperset(new.leaves[paths[min(paths)]]):
+def _write_counts(new: Part, counts: Mapping[str, int], draft: Draft) -> None:
+    arrays = {id(array): array for array, _ in new.counts.values()}
+    sharers: dict[tuple[int, int], dict[int, str]] = collections.defaultdict(dict)
+    for path, (array, index) in new.counts.items():
+        sharers[id(array), index][counts[path]] = path
+    vectors = {key: np.zeros(array.shape, np.int64) for key, array in arrays.items()}
+    for (key, index), paths in sharers.items():
+        slots = new.leaves.get(paths[min(paths)], {}).values()
+        if len(paths) > 1 and not (new.auxiliary or all(x.declared.joins for x in slots)):
             low, high = (f"{trees.show(paths[n])} has had {n}" for n in (min(paths), max(paths)))
             remedy = "list it in pack's exclude" if new.native else "give it a group of its own"
             raise ValueError(
                 f"{low} gradients and {high}, but the new optimizer keeps one count for both, so a "
                 f"bias correction would be wrong. For the first, {remedy}."
             )
-        vector = vectors.setdefault(cell, np.zeros(cell.shape, np.int64))
-        vector[() if index is None else index] = max(paths)
-    for cell, vector in vectors.items():
-        cell.set(vector)
+        vectors[key].flat[index] = max(paths)
+    for key, vector in vectors.items():
+        draft.set(arrays[key], vector)
 
 
-def _window(new: Part, origins: list[Part]) -> None:
+def _window(new: Part, origins: list[Part], draft: Draft) -> None:
     positions = {
         (int(host(x.others["calls"])), float(host(x.others.get("weight", x.others["calls"]))))
         for x in origins
@@ -122,24 +188,14 @@ def _window(new: Part, origins: list[Part]) -> None:
             "for them all. Migrate where they all end, or pass afresh='window' to drop them."
         )
     for calls, weight in positions:
-        for name, cell in new.others.items():
-            cell.set(calls if name == "calls" else weight)
+        for name, counter in new.others.items():
+            draft.set(counter, calls if name == "calls" else weight)
 
 
-def _report_settings(new: Part, origins: list[Part], report: Report) -> None:
-    """Injected hyperparameters are those of the new recipe, as any others are."""
-    for old in origins:
-        for name in sorted(old.others.keys() & new.others.keys()):
-            before, after = host(old.others[name]), host(new.others[name].array)
-            if not np.array_equal(before, after):
-                report.add(f"replaced {name}, which was {before}, by the new recipe's {after}")
-
-
-def _copy_others(new: Part, origins: list[Part], step: int) -> bool:
+def _copy_others(new: Part, origins: list[Part], step: int, draft: Draft) -> None:
     if "leaf_counts" in new.others:
-        new.others["leaf_counts"].set(np.full(new.others["leaf_counts"].shape, step))
+        draft.set(new.others["leaf_counts"], np.full(new.others["leaf_counts"].shape, step))
     for old in origins[:1]:
         for name in (old.others.keys() & new.others.keys()) - {"b1"}:
             if np.shape(old.others[name]) == new.others[name].shape:
-                new.others[name].set(old.others[name])
-    return bool(origins)
+                draft.set(new.others[name], old.others[name])

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optx.arrays.numerics import dtype_of, wide_dtype
-from optx.base import masks, trees
+from optx.base import trees
+from optx.base.types import Tree
 from optx.migration import nested
+from optx.migration.parts import Array, Part
 from optx.storage.formats import Stored
 from optx.wrappers.buffers import Entry
 
@@ -33,20 +34,22 @@ def _from_bits(bits: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def scales_at(scales: dict[str, Any], place: int, is_sure: bool, path: str, codes: Any) -> Any:
+def scales_at(
+    scales: dict[str, Array], place: int, is_sure: bool, path: str, codes: Array
+) -> Array:
     """The scales of `codes`, which are kept under their leaf's `place` among the trained ones."""
-    blocks: Any = scales.get(str(place))
+    blocks: Array = scales.get(str(place))
     fits = np.ndim(blocks) == codes.ndim and not np.any(np.mod(codes.shape, np.shape(blocks)))
     if not (is_sure and fits):
         raise ValueError(
             f"The old state has 8-bit codes at {trees.show(path)}, but which scales are theirs is "
-            "unclear, since format 1 keeps them by position. First migrate it with the params that "
-            "it was saved with, and then migrate that state to the new ones."
+            "unclear, since format 1 keeps them by position. Pass the parameters that it "
+            "was saved with, or their shapes, as previous_params."
         )
     return blocks
 
 
-def is_bare_pack(node: Any, inner: Any) -> bool:
+def is_bare_pack(node: Tree, inner: Tree) -> bool:
     """Whether a restored `count` and `inner` are format 1's pack under NNX, and not groups."""
     marks = {"leaf_counts", "micro_step", "skipped", "inner", "inner_state", "inner_opt_state"}
     keys = nested.fields(inner).keys()
@@ -58,50 +61,29 @@ def is_bare_pack(node: Any, inner: Any) -> bool:
     )
 
 
-def group_members(name: str, names: Iterable[str], paths: list[str]) -> list[list[str]]:
-    """The leaves that a group may have had. The state keeps its patterns, but not their order."""
-
-    def matched(group: str) -> set[str]:
-        try:
-            flags = masks.matches("groups", [x for x in group.split(",") if x], paths)
-        except ValueError:
-            return set()
-        return set(itertools.compress(paths, flags))
-
-    own = set(paths) if name == "default" else matched(name)
-    alone = own.difference(*(matched(other) for other in names if other not in (name, "default")))
-    return [[path for path in paths if path in members] for members in (alone, own)]
-
-
 def unpacked(
-    shapes: Mapping[str, tuple[int, ...]],
-    params: Mapping[str, Any],
-    scopes: list[list[str]],
-    packed_now: frozenset[str],
+    saved: Part, described: Part, params: Mapping[str, Array]
 ) -> tuple[list[Entry], dict[str, str]]:
-    """Where each packed leaf lies, and each `whole/<index>`'s path, in arrays of these `shapes`.
+    """Where each leaf lies in the buffers of `saved`, and the path of each `whole/<index>`.
 
-    It tries each of `scopes` as the leaves that pack was given, until the shapes come out right.
+    `described` is what the same recipe keeps today, which tells the leaves that it packs.
     """
-    held = sorted(shapes, key=lambda key: int(key.partition("/")[2]))
-    buffers = [shapes[key] for key in held if key.startswith("buffers/")]
-    whole = [key for key in held if key.startswith("whole/")]
-    whole_shapes = [shapes[key] for key in whole]
-    by_shape = {path for path, x in params.items() if np.shape(x) not in whole_shapes}
-    for packed, scope in itertools.product((by_shape, packed_now), scopes):
-        rest = [path for path in scope if path not in packed]
-        if [np.shape(params[path]) for path in rest] != whole_shapes:
-            continue
+    keys = sorted(saved.leaves, key=lambda key: int(key.partition("/")[2]))
+    shapes = {key: next(iter(saved.leaves[key].values())).shape for key in keys}
+    buffers = [shapes[key] for key in keys if key.startswith("buffers/")]
+    whole = [key for key in keys if key.startswith("whole/")]
+    own = {path: described.leaves[path].values() for path in params if path in described.leaves}
+    packed = [path for path, slots in own.items() if any(x.offset is not None for x in slots)]
+    rest = [path for path in own if path not in packed]
+    if [np.shape(params[path]) for path in rest] == [shapes[key] for key in whole]:
         for dtype in (dtype_of, lambda x: wide_dtype([x])):  # Inside kahan, pack saw float32.
-            keys = {p: (dtype(params[p]).name, np.shape(params[p])) for p in scope if p in packed}
-            entries = list(_entries(keys))
+            entries = list(_entries({p: (dtype(params[p]).name, params[p].shape) for p in packed}))
             ends = {entry.buffer: (entry.offset + math.prod(entry.shape),) for entry in entries}
             if list(ends.values()) == buffers:
                 return entries, dict(zip(whole, rest, strict=True))
     raise ValueError(
-        "The old state has buffers of pack in format 1, which don't record their leaves, and these "
-        "params don't fill them. First migrate it to the recipe and the params that it was saved "
-        "with, and then migrate that state to the new ones."
+        "The old state has buffers of pack in format 1, which don't record their leaves, and the "
+        "leaves that previous packs don't fill them."
     )
 
 

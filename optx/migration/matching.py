@@ -1,208 +1,220 @@
-"""Decide which old slot each new one takes."""
+"""Choose the old slot that each new one takes, and note what would be lost."""
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from optx.base import masks, trees
-from optx.migration import conversions
-from optx.migration.portable import INFINITY_NORM, SUMS, UNKNOWN, Part, host
-from optx.migration.report import Report
-from optx.migration.writing import Move
-
-# These can join a run at their initial values. A leaf that lacks any other slot starts afresh as a
-# whole, since a first moment beside an empty second one, say, would make an outsized step.
-_OPTIONAL = {"mu", "trace", "ema", "nu_max"}
-_AVERAGES = {"mu", "nu", "nu_max", "variance"}
-_OF_WRAPPERS = {SUMS, "residual", "weights"}
-
-
-class Link(NamedTuple):
-    """One slot of one leaf, and the parts that it leaves and enters."""
-
-    path: str
-    name: str
-    old: Part
-    new: Part
-
-    def move(self) -> Move:
-        old, new = (part.leaves[self.path][self.name] for part in (self.old, self.new))
-        old = conversions.in_convention(self.name, old, self.old, self.new, new)
-        return Move(self.name, old, new)
-
-
-Holders = dict[str, dict[str, list[Part]]]
+from optx.migration import optax_states
+from optx.migration.losses import Losses
+from optx.migration.parts import UNKNOWN_PART, WINDOW, LeafSlot, Part, can_grow, holders
 
 
 class Matcher:
-    """The slots of two states. `afresh` and `trust` are `migrate`'s arguments."""
+    """The slots of two states, for parameters of these `paths`. The rest is as in `migrate`."""
 
     def __init__(
         self,
         olds: list[Part],
         news: list[Part],
-        params: Mapping[str, Any],
-        report: Report,
+        paths: Collection[str],
         afresh: tuple[str, ...],
         trust: tuple[str, ...],
-        decay: float | None,
+        losses: Losses,
     ) -> None:
-        self.olds, self.news, self.params, self.report = olds, news, params, report
-        self.afresh, self.trust = afresh, trust
-        self._wanted = _holders(news)
-        for old in olds:
-            for path in old.leaves.keys() & self._wanted.keys():
-                takers = {name: parts[0] for name, parts in self._wanted[path].items()}
-                conversions.offer(old, path, takers, params.get(path), decay)
-        self._held = _holders(olds)
-        self._closed = {x for x in olds if x.kind == "window" and not host(x.others["calls"])}
-        self._guessed: dict[Part, str | None] = {}
+        self.olds, self.news, self.paths, self.trust, self.losses = olds, news, paths, trust, losses
+        for new in (part for part in news if not part.native):
+            for old in olds:
+                for path in old.leaves.keys() & new.leaves.keys():
+                    optax_states.offer_squares(old.leaves[path], new.leaves[path])
+        self.held, self.wanted = holders(olds), holders(news)
+        self.open = {part for part in olds if part.is_open}
+        slots = (name for side in (self.held, self.wanted) for own in side.values() for name in own)
+        fields = (name for part in olds + news for name in _fields(part))
+        names = {WINDOW, *slots, *fields}
+        if unknown := set(trust) - names:
+            raise ValueError(f"trust has {min(unknown)!r}, but the slots are {sorted(names)}.")
+        known = list(dict.fromkeys([*paths, *self.held]))
+        chosen = masks.matches("afresh", [x for x in afresh if x not in names], known)
+        self.fresh_slots = names.intersection(afresh)
+        self.fresh_leaves = {path for path, taken in zip(known, chosen, strict=True) if taken}
 
-    def links(self) -> list[Link]:
-        """Every slot that carries over. The report hears of the others."""
-        refused = self._refused()
-        links = []
-        for path, wanted in self._wanted.items():
-            by_part = collections.defaultdict(list)
-            for name in sorted(wanted.keys() & self._held.get(path, {}).keys()):
-                if refused.isdisjoint({path, name}):
-                    for link in self._paired(path, name):
-                        by_part[link.new].append(link)
-            links += [link for own in by_part.values() for link in self._fitting(own)]
-        for link in links:
-            self._check_meaning(link)
-        self._report_the_rest(links)
-        return links
+    def match(self) -> None:
+        """Fill in the `sources` of each new part."""
+        for path in self.wanted:
+            offers: dict[Part, dict[str, Part]] = collections.defaultdict(dict)
+            for name in self.wanted[path].keys() & self.held.get(path, {}).keys():
+                # A window holds gradients, which stay good when a leaf's optimizer restarts.
+                if name not in self.fresh_slots and (
+                    name == WINDOW or path not in self.fresh_leaves
+                ):
+                    for old, new in self._paired(path, name):
+                        offers[new][name] = old
+            for new, offered in offers.items():
+                take = self._fills_window if new.kind == WINDOW else self._fills
+                if take(new, path, offered):
+                    new.sources[path] = offered
+            self._note_restart(path, offers)
+        self._note_dropped()
+        self._note_windows()
+        self._note_unknown_parts()
 
-    def _refused(self) -> set[str]:
-        """The names of slots, and the paths, that `afresh` means."""
-        names = {name for slots in self._held.values() for name in slots}
-        if unknown := set(self.trust) - names:
-            raise ValueError(
-                f"trust has {min(unknown)!r}, but the old state's slots are {sorted(names)}."
-            )
-        paths, patterns = list(self.params), [x for x in self.afresh if x not in names]
-        chosen = zip(paths, masks.matches("afresh", patterns, paths), strict=True)
-        return names.intersection(self.afresh) | {path for path, taken in chosen if taken}
-
-    def _paired(self, path: str, name: str) -> Iterator[Link]:
+    def _paired(self, path: str, name: str) -> Iterator[tuple[Part, Part]]:
         """Parts with the same slots pair off in order, and then a last one on each side."""
-        olds, news = list(self._held[path][name]), list(self._wanted[path][name])
+        olds, news = list(self.held[path][name]), list(self.wanted[path][name])
         for slots in dict.fromkeys(frozenset(part.leaves[path]) for part in olds):
             alike = [[x for x in side if x.leaves[path].keys() == slots] for side in (olds, news)]
-            if len(alike[0]) != len(alike[1]):
-                continue
-            for old, new in zip(*alike, strict=True):
-                olds.remove(old)
-                news.remove(new)
-                yield Link(path, name, old, new)
+            if len(alike[0]) == len(alike[1]):
+                for old, new in zip(*alike, strict=True):
+                    olds.remove(old)
+                    news.remove(new)
+                    yield old, new
         if len(olds) == len(news) == 1:
-            yield Link(path, name, olds[0], news[0])
-        elif news and not self._closed.issuperset(olds):
+            yield olds[0], news[0]
+        elif olds and news and (name != WINDOW or self.open.intersection(olds)):
             raise ValueError(
                 f"The slot {name!r} at {trees.show(path)} is in {len(olds)} of the old state's "
                 f"parts and {len(news)} of the new one's, so which goes where is unclear. Pass "
                 f"only the part of the old state that applies, or afresh={name!r} to drop it."
             )
 
-    def _fitting(self, links: list[Link]) -> list[Link]:
-        """The `links` of one leaf into one part, or none if they don't make a sound state."""
-        path, _, old, new = links[0]
+    def _fills(self, new: Part, path: str, offered: Mapping[str, Part]) -> bool:
+        """Whether the `offered` slots make a sound state for one leaf of `new`."""
         slots = new.leaves[path]
-        optional = _OPTIONAL if old.counts else _OPTIONAL - {"mu"}  # Its correction needs a count.
-        if slots.keys() - {link.name for link in links} - optional:
-            return []
-        shapes = {x.name: (x.old.leaves[path][x.name].shape, slots[x.name].shape) for x in links}
-        if old in self._closed:  # Its sums are spent, and move only to keep a state as it was.
-            return links if old.native and new.native and len(set(shapes[SUMS])) == 1 else []
-        growth = {name: _growth(*both) for name, both in shapes.items()}
-        mirrors = [name for name in shapes if shapes[name][1] == np.shape(self.params.get(path, 0))]
-        if name := next((name for name in mirrors if growth[name] is None), None):
-            raise ValueError(
-                f"The slot {name!r} at {trees.show(path)} had the shape {shapes[name][0]} and now "
-                f"has {shapes[name][1]}. A leaf can only grow at the end of one axis; pass "
-                f"afresh={path!r} to leave its state behind."
+        # A first moment beside an empty second one, say, would make an outsized step.
+        if missing := sorted(
+            k for k, x in slots.items() if k not in offered and not x.declared.joins
+        ):
+            if self.fresh_slots.isdisjoint(missing):
+                self.losses.add(f"Leaves would restart for lack of {', '.join(missing)}", path)
+            return False
+        problems = (self._problem(new, path, name, offered) for name in sorted(offered))
+        if problem := next(filter(None, problems), None):
+            self.losses.add(f"Leaves would restart, since {problem}", path)
+        return problem is None
+
+    def _problem(self, new: Part, path: str, name: str, offered: Mapping[str, Part]) -> str | None:
+        """Why one slot can't carry over, if it can't."""
+        old, slot = offered[name].leaves[path][name], new.leaves[path][name]
+        if not _fits(old.shape, slot.shape):
+            return f"the shape of {name} has changed, other than by growing along one axis"
+        if slot.declared.shape and old.shape != slot.shape and not can_grow(slot.view):
+            return f"the shape of {name} has changed, in a leaf that is cut along several axes"
+        if name in self.trust:
+            return None
+        bases = [x for x in old.declared.relative_to if x in self.held[path]]
+        had, wanted = _meaning(old, bases), _meaning(slot, offered)
+        if had != wanted:
+            return _changed(name, had, wanted)
+        if lost := [basis for basis in bases if basis not in offered]:
+            return f"{name} can't go on without {', '.join(lost)}"
+        if slot.declared.shape and slot.shape and old.view != slot.view:
+            return (
+                "they are cut into other matrices or layers (give tx the old matrices= or stacked=)"
             )
-        changes = {change for change in growth.values() if change != ()}
-        if None in changes or len(changes) > 1 or (changes and any(not growth[x] for x in mirrors)):
-            return []
-        for before, after in filter(None, changes):
-            self.report.add(f"grew from {before} to {after}; the new rows start afresh", path)
-        return links
-
-    def _check_meaning(self, link: Link) -> None:
-        path, name, old, new = link
-        had, wanted = old.leaves[path][name].meaning, new.leaves[path][name].meaning
-        if name in self.trust or had == wanted or (had, wanted) == (None, UNKNOWN):
-            return
-        if had == UNKNOWN and name == "nu" and old.leaves[path].keys() == {"mu", "nu"}:
-            had = self._guess(old)
-        if had == UNKNOWN:
-            before, after = (x[path].keys() - _OF_WRAPPERS for x in (self._held, self._wanted))
-            akin = name in _AVERAGES and before | after <= _AVERAGES | {"trace"}
-            if before == after or name in _OF_WRAPPERS | {"mu"} or (akin and wanted is None):
-                return
-        elif had == wanted:
-            return
-        raise ValueError(
-            f"The slot {name!r} at {trees.show(path)} is {_described(had)} in the old state and "
-            f"{_described(wanted)} in the new one. Pass afresh={name!r}, or a pattern of leaves, "
-            f"to leave it behind, or trust={name!r} if you know that the two mean the same."
-        )
-
-    def _guess(self, old: Part) -> str | None:
-        if old not in self._guessed:
-            self._guessed[old] = conversions.second_moment_meaning(
-                (slots, self._wanted[path]["nu"][0].leaves[path]["nu"].stored.values.array)
-                for path, slots in old.leaves.items()
-                if "nu" in self._wanted.get(path, ()) and slots.keys() == {"mu", "nu"}
+        corrections = {old.declared.debiased_by, slot.declared.debiased_by}
+        if None in corrections and any(corrections) and not slot.declared.joins:
+            return (
+                f"one rule corrects the bias of {name}, and the other doesn't say whether it does "
+                f"(give its Slot debiased_by, or pass trust={name!r} to copy the slot as it is)"
             )
-        return self._guessed[old]
-
-    def _report_the_rest(self, links: list[Link]) -> None:
-        taken = {(link.path, link.name, part) for link in links for part in (link.old, link.new)}
-        for part, path, names in _left_over(self.olds, taken):
-            if names != [SUMS]:
-                self.report.add(f"dropped {', '.join(names)}", path)
-            elif part not in self._closed:
-                calls = host(part.others["calls"])
-                self.report.add(f"dropped an open accumulation window of {calls} calls", path)
-        for _, path, names in _left_over(self.news, taken):
-            if names not in ([SUMS], ["residual"]):  # These are exact when empty.
-                self.report.add(f"started {', '.join(names)} afresh", path)
-
-
-def _holders(parts: Iterable[Part]) -> Holders:
-    holders: Holders = {}
-    for part in parts:
-        for path, slots in part.leaves.items():
-            for name in slots:
-                holders.setdefault(path, {}).setdefault(name, []).append(part)
-    return holders
-
-
-def _left_over(parts: list[Part], taken: Collection[Any]) -> Iterator[tuple[Part, str, list[str]]]:
-    for part in parts:
-        for path, slots in part.leaves.items():
-            if names := sorted(name for name in slots if (path, name, part) not in taken):
-                yield part, path, names
-
-
-def _growth(old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The two sizes of the one axis that grew, () if none did, or None for any other change."""
-    if len(old) != len(new):
         return None
-    changes = [(before, after) for before, after in zip(old, new, strict=True) if before != after]
-    if not changes:
-        return ()
-    return changes[0] if len(changes) == 1 and changes[0][0] < changes[0][1] else None
+
+    def _fills_window(self, new: Part, path: str, offered: Mapping[str, Part]) -> bool:
+        old = offered[WINDOW]
+        if old not in self.open:  # Its sums are spent, and move only to keep a state as it was.
+            shapes = {part.leaves[path][WINDOW].shape for part in (old, new)}
+            return old.native and new.native and len(shapes) == 1
+        if problem := self._problem(new, path, WINDOW, offered):
+            self.losses.add(f"An open window can't go on, since {problem}", path, afresh=WINDOW)
+        return problem is None
+
+    def _note_restart(self, path: str, offers: Collection[Part]) -> None:
+        """Note a leaf whose old and new optimizers have slots, but none in common."""
+        had, wanted = (_own_slots(side, path) for side in (self.held, self.wanted))
+        shares = any(not part.auxiliary for part in offers)
+        if had and wanted and not shares and self.fresh_slots.isdisjoint(had + wanted):
+            self.losses.add(f"Leaves would restart for lack of {', '.join(wanted)}", path)
+
+    def _note_dropped(self) -> None:
+        for path in (path for path in self.held if path not in self.fresh_leaves):
+            if path not in self.paths:
+                loss = "Old leaves match nothing in params (map those that moved with renamed=)"
+                self.losses.add(loss, path)
+                continue
+            for old in (x for x in self.olds if path in x.leaves and x.traits.evaluate):
+                wanted = self.wanted.get(path, {})
+                dropped = sorted(name for name in old.leaves[path] if name not in wanted)
+                if dropped and self.fresh_slots.isdisjoint(dropped):
+                    loss = "The weight average that eval_params gives has no place in tx"
+                    self.losses.add(loss, afresh=dropped[0])
+
+    def _note_windows(self) -> None:
+        trained = {path for new in self.news for path in (*new.leaves, *new.counts)}
+        for old in (part for part in self.olds if part in self.open):
+            heirs = [x for x in self.news if any(y.get(WINDOW) is old for y in x.sources.values())]
+            summed = {path for new in self.news if new.kind == WINDOW for path in new.leaves}
+            if not (old.leaves.keys() & summed) or (old.leaves.keys() & trained) - summed:
+                self.losses.add("An open accumulation window has no place in tx", afresh=WINDOW)
+            for new in heirs:
+                for path in new.leaves:
+                    if not self.open.intersection(self.held.get(path, {}).get(WINDOW, ())):
+                        loss = "An open window would be a partial mean for leaves that it lacks"
+                        self.losses.add(loss, path, afresh=WINDOW)
+
+    def _note_unknown_parts(self) -> None:
+        """Note the parts with no counterpart in optx that don't carry over whole."""
+        olds, news = ([x for x in side if _fields(x)] for side in (self.olds, self.news))
+        kept = [layout(part) for part in news if self.fresh_slots.isdisjoint(_fields(part))]
+        for old in olds:
+            if layout(old) not in kept and self.fresh_slots.isdisjoint(names := _fields(old)):
+                loss = f"tx has no part with the fields {', '.join(names)} of these shapes"
+                self.losses.add(loss, afresh=names[0])
+        if any(x.sources for x in self.news if not x.auxiliary):
+            return
+        for new in (part for part in news if layout(part) not in map(layout, olds)):
+            for path in self.held if self.fresh_slots.isdisjoint(_fields(new)) else ():
+                if _own_slots(self.held, path):
+                    loss = f"Leaves would restart for lack of {', '.join(_fields(new))}"
+                    self.losses.add(loss, path)
+
+    def declines(self, part: Part) -> bool:
+        """Whether `afresh` names a field of a part that optx has no counterpart of."""
+        return not self.fresh_slots.isdisjoint(_fields(part))
 
 
-def _described(meaning: str | None) -> str:
-    if meaning == UNKNOWN:
-        return "of a kind that isn't recorded"
-    if meaning == INFINITY_NORM:
-        return "of Adamax's kind"
-    return "of the usual kind" if meaning is None else f"of the kind {meaning!r}"
+def layout(part: Part) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """The names and shapes of the arrays of `part` that aren't slots or counts."""
+    return tuple(sorted((name, np.shape(x)) for name, x in part.others.items()))
+
+
+def _fields(part: Part) -> list[str]:
+    """The fields of an unknown part that may hold what a run has learned: more than a number."""
+    arrays = part.others.items() if part.kind == UNKNOWN_PART else ()
+    learned = (name for name, x in arrays if np.ndim(x) and x.dtype.kind in "fcV")
+    return sorted({name.partition("/")[0] or "root" for name in learned})
+
+
+def _own_slots(side: Mapping[str, Mapping[str, list[Part]]], path: str) -> list[str]:
+    slots = side.get(path, {})
+    return sorted(name for name in slots if not all(part.auxiliary for part in slots[name]))
+
+
+def _fits(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether `new` is `old`, with at most one axis longer."""
+    changes = [before < after for before, after in zip(old, new, strict=False) if before != after]
+    return len(old) == len(new) and changes in ([], [True])
+
+
+def _meaning(slot: LeafSlot, others: Collection[str]) -> str | None:
+    bases = slot.declared.relative_to
+    return None if bases and not set(bases).intersection(others) else slot.declared.meaning
+
+
+def _changed(name: str, had: str | None, wanted: str | None) -> str:
+    before, after = (repr(x) if x else "the usual one" for x in (had, wanted))
+    remedy = f"pass trust={name!r} if you know that the two are the same"
+    if had and had.startswith(optax_states.STOCK):
+        remedy = "write previous in optx's names"
+    return f"the meaning of {name} is {before} in previous and {after} in tx ({remedy})"

@@ -1,48 +1,58 @@
 """`migrate`, and the steps that it shares with imports from other frameworks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+import jax
 import optax
 
 from optx.arrays import jax_names
 from optx.base import checks, masks, trees
-from optx.migration import conversions, counters, nested, writing
-from optx.migration.context import Model
+from optx.base.types import Params, State
+from optx.migration import counters, declaring, nested, old_model
+from optx.migration.losses import Losses
 from optx.migration.matching import Matcher
-from optx.migration.portable import Part
+from optx.migration.old_model import OldModel
+from optx.migration.parts import Part
 from optx.migration.reading import read
-from optx.migration.report import Report
+from optx.migration.writing import Draft
 
 
 def migrate(
-    state: Any,
+    state: State,
     tx: optax.GradientTransformation,
-    params: Any,
+    params: Params,
     *,
-    previous: optax.GradientTransformation | None = None,
+    previous: optax.GradientTransformation,
+    previous_params: Params = None,
     renamed: Mapping[str, str] | None = None,
-    strict: bool = False,
     afresh: masks.Patterns = (),
     trust: str | Sequence[str] = (),
     step: int | None = None,
-) -> Any:
-    """The state of `tx` for `params`, holding all of the old `state` that still applies.
+) -> State:
+    """Turn the state of the recipe `previous` into a state of `tx`, to go on with the same run.
 
-    Slots are matched by their leaf's path and their name, across any change of pieces, wrappers,
-    groups and storage. The schedule's step and each leaf's own count carry over. A new leaf starts
-    afresh, and one that grew along an axis keeps its old rows. A `MigrationWarning` says what was
-    dropped or started afresh. The result is sharded as `tx.init(params)` is. Call it outside `jit`.
+    Use it when the optimizer, its wrappers, its storage or the model have changed since a
+    checkpoint. Slots are matched by their leaf's path and their name. The schedule's step and each
+    leaf's count carry over, and an average whose bias correction changes is rescaled:
+
+        v ← v·(1 - b_new^t) / (1 - b_old^t)
+
+    A new leaf starts afresh, and slots that `tx` has no use for are dropped. Any other loss is an
+    error unless `afresh` names it. The result is placed as `tx.init(params)` is. Call it outside
+    `jit`.
 
     Args:
         state: optx's or Optax's, live or as Orbax or Flax restores it with no template.
-        tx: The new transformation, optx's or Optax's.
+        tx: The transformation from now on.
         params: The parameters from now on.
-        previous: The transformation that made `state`, in optx's names.
+        previous: The transformation that made `state`. For a state of Optax's, pass the same recipe
+            in optx's names, such as `optx.adamw` for `optax.adamw`.
+        previous_params: The old parameters or their shapes. An error asks for them in the few cases
+            where `state` and `params` don't tell enough.
         renamed: Old paths to new ones, each of a leaf or of a whole subtree.
-        strict: Whether to raise an error in place of the warning.
-        afresh: Names of slots, or patterns of leaves, whose old values are to be left behind.
-        trust: Names of slots to carry over although their meaning seems to change.
+        afresh: What to leave behind: patterns of leaves, names of slots, or `"window"` for an open
+            accumulation window.
+        trust: Names of slots to copy although their declared meaning changes.
         step: The step at which schedules go on, in place of the old state's.
 
     Examples:
@@ -50,96 +60,71 @@ def migrate(
         >>> params, old = {"w": jnp.ones(2)}, optax.adam(0.1)
         >>> _, state = old.update(params, old.init(params))
         >>> tx = optx.skip_nonfinite(optx.chain(optx.clip_by_global_norm(1.0), optx.adam(0.1)))
-        >>> state = optx.migrate(state, tx, params, strict=True)
+        >>> state = optx.migrate(state, tx, params, previous=optx.adam(0.1))
         >>> print(optx.metrics(state)["step"], state.inner[1].slots["mu"]["w"])
         1 [0.1 0.1]
     """
-    renamed = _checked_renames(renamed, trees.flatten(params).paths)
     if state is None or nested.is_array(state) or isinstance(state, str | bytes) or callable(state):
         raise TypeError(f"state is a {type(state).__name__}; pass the optimizer's old state first.")
     if trees.flatten(state).paths == trees.flatten(params).paths != []:
-        raise TypeError("state has the structure of params; call migrate(state, tx, params).")
+        raise TypeError("state has the structure of params; pass the optimizer's old state first.")
+    previous = checks.init_and_update("previous", previous)
+    renamed = old_model.checked_renames(renamed, trees.flatten(params).paths)
 
-    def olds(news: list[Part]) -> list[Part]:
-        old_path = _renamer({new: old for old, new in renamed.items()})
-        held = [(old_path(k), x) for part in news for k, x in part.leaves.items()]
-        packed = (k for k, slots in held if any(x.offset is not None for x in slots.values()))
-        model = Model.of(params, old_path)
-        parts = read(state, model._replace(trained=frozenset(dict(held)), packed=frozenset(packed)))
+    def olds(news: list[Part], recipe: list[Part]) -> list[Part]:
+        model = OldModel(params, renamed, previous_params)
+        parts, old_recipe = declaring.old_parts(state, previous, model)
+        if step is None:
+            counters.require_step(parts, old_recipe, recipe)
         _rename(parts, renamed)
         return parts
 
-    options = masks.as_patterns("afresh", afresh), masks.as_patterns("trust", trust)
-    return filled(olds, tx, params, strict, step, Report(), *options)
+    return filled(olds, tx, params, step, Losses(), afresh, trust)
 
 
 def filled(
-    olds_for: Callable[[list[Part]], list[Part]],
+    olds_for: Callable[[list[Part], list[Part]], list[Part]],
     tx: optax.GradientTransformation,
-    params: Any,
-    strict: bool,
+    params: Params,
     step: int | None,
-    report: Report,
-    afresh: tuple[str, ...] = (),
-    trust: tuple[str, ...] = (),
-) -> Any:
-    """`tx.init(params)`, filled from the parts that `olds_for` gives for its own."""
-    strict, decay = checks.flag("strict", strict), conversions.corrected_decay(tx)
+    losses: Losses,
+    afresh: masks.Patterns = (),
+    trust: str | Sequence[str] = (),
+) -> State:
+    """`tx.init(params)`, filled from the parts that `olds_for(its parts, its recipe)` gives."""
+    options = masks.as_patterns("afresh", afresh), masks.as_patterns("trust", trust)
     step = None if step is None else checks.whole("step", step, least=0)
-    model = Model.of(params)
-    if any(jax_names.is_traced(x) for x in model.params.values()):
+    if any(map(jax_names.is_traced, jax.tree.leaves(params))):
         raise TypeError("params is traced, but a migration reads values; call it outside jit.")
-    cells = writing.in_cells(checks.init_and_update("tx", tx).init(params))
-    news = read(cells, model)
-    olds = olds_for(news)
-    links = Matcher(olds, news, model.params, report, afresh, trust, decay).links()
-    counters.carry(olds, news, links, step, report)
-    report.deliver(strict)
-    writing.write([link.move() for link in links])
-    return writing.contents(cells)
-
-
-def _checked_renames(renamed: Any, paths: list[str]) -> dict[str, str]:
-    renamed = {} if renamed is None else renamed
-    if not isinstance(renamed, Mapping) or not masks.is_patterns([*renamed, *renamed.values()]):
-        raise TypeError(f"renamed is {renamed!r}; pass {{old path: new path}}.")
-    for old, new in renamed.items():
-        if not any(_is_under(path, new) for path in paths):
-            raise ValueError(
-                f"renamed maps {old!r} to {new!r}, which params doesn't have. "
-                f"Nearest paths: {trees.nearest(new, paths)}."
-            )
-    return dict(renamed)
-
-
-def _is_under(path: str, prefix: str) -> bool:
-    return not prefix or f"{path}/".startswith(f"{prefix}/")
-
-
-def _renamer(renamed: Mapping[str, str]) -> Callable[[str], str]:
-    def rename(path: str) -> str:
-        prefix = max((x for x in renamed if _is_under(path, x)), key=len, default=None)
-        if prefix is None:
-            return path
-        return "/".join(filter(None, (renamed[prefix], path.removeprefix(prefix).lstrip("/"))))
-
-    return rename
+    tx, model = checks.init_and_update("tx", tx), OldModel(params)
+    draft = Draft(tx.init(params))
+    news, recipe = read(draft.outline, model), declaring.described(tx, params)
+    declaring.declare(news, recipe, model)
+    olds = olds_for(news, recipe)
+    matcher = Matcher(olds, news, model.params, *options, losses)
+    matcher.match()
+    accepted = matcher.fresh_leaves | matcher.fresh_slots
+    losses.refuse(accepted)
+    olds = [part for part in olds if not matcher.declines(part)]
+    moves = list(counters.carry(olds, news, draft, step, losses))
+    losses.refuse(accepted)
+    draft.fill(moves)
+    return draft.get(draft.outline)
 
 
 def _rename(parts: list[Part], renamed: Mapping[str, str]) -> None:
-    paths, new_path = {path for part in parts for path in part.leaves}, _renamer(renamed)
+    paths = {path for part in parts for path in part.leaves}
     for old in renamed:
-        if paths and not any(_is_under(path, old) for path in paths):
+        if paths and not any(old_model.is_under(path, old) for path in paths):
             raise ValueError(
                 f"renamed has {old!r}, for which the old state has no slots; remove it. "
                 f"Nearest paths: {trees.nearest(old, paths)}."
             )
     sources: dict[str, str] = {}
     for path in sorted(paths):
-        if (first := sources.setdefault(new_path(path), path)) != path:
-            raise ValueError(
-                f"renamed takes both {first!r} and {path!r} to {new_path(path)!r}; map only one."
-            )
+        new = old_model.moved(path, renamed)
+        if (first := sources.setdefault(new, path)) != path:
+            raise ValueError(f"renamed takes both {first!r} and {path!r} to {new!r}; map only one.")
     for part in parts:
-        part.leaves = {new_path(path): slots for path, slots in part.leaves.items()}
-        part.counts = {new_path(path): count for path, count in part.counts.items()}
+        part.leaves = {old_model.moved(path, renamed): x for path, x in part.leaves.items()}
+        part.counts = {old_model.moved(path, renamed): x for path, x in part.counts.items()}

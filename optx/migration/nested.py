@@ -4,21 +4,20 @@ Plain data has lost its types and its order. Tuples may be lists or dicts, Flax'
 one `value`, and whatever was empty may be None, `{}` or gone.
 """
 
-import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 
 from optx.base import trees
+from optx.base.types import Tree
 
 
-def is_array(node: Any) -> bool:
+def is_array(node: Tree) -> bool:
     """Whether `node` is data, and no container."""
     return isinstance(node, int | float) or (hasattr(node, "shape") and hasattr(node, "dtype"))
 
 
-def fields(node: Any) -> dict[str, Any]:
+def fields(node: Tree) -> dict[str, Tree]:
     """What is directly inside `node`, by name or index."""
     if hasattr(node, "_fields"):
         return node._asdict()
@@ -30,17 +29,17 @@ def fields(node: Any) -> dict[str, Any]:
     return {trees.path_of(keys): child for keys, child in children if keys}
 
 
-def unboxed(node: Any) -> Any:
+def unboxed(node: Tree) -> Tree:
     """The array in a restored box, or else `node`."""
     return node["value"] if isinstance(node, Mapping) and set(node) == {"value"} else node
 
 
-def is_empty(node: Any) -> bool:
+def is_empty(node: Tree) -> bool:
     """Whether there is no array in `node`."""
     return not any(map(is_array, jax.tree.leaves(node)))
 
 
-def arrays(node: Any, known: Iterable[str] = ()) -> dict[str, Any]:
+def arrays(node: Tree, known: Iterable[str] = ()) -> dict[str, Tree]:
     """The arrays under `node` by path. A last `value` is a box, unless that path is `known`."""
     paths, leaves, _ = trees.flatten(node)
     known = frozenset(known)
@@ -52,33 +51,3 @@ def arrays(node: Any, known: Iterable[str] = ()) -> dict[str, Any]:
 
     trees.require_distinct(paths)
     return {bare(path): x for path, x in zip(paths, leaves, strict=True) if is_array(x)}
-
-
-class Order:
-    """The order in which JAX flattened the parameters, by which some arrays of a state go."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._siblings: dict[tuple[str, ...], dict[str, int]] = {}
-        for path in paths:
-            names = tuple(path.split("/"))
-            for depth, name in enumerate(names):
-                siblings = self._siblings.setdefault(names[:depth], {})
-                siblings.setdefault(name, len(siblings))
-
-    def sorted(self, paths: Iterable[str]) -> list[str]:
-        """`paths` in the parameters' order, and in a dict's or a list's where that doesn't tell."""
-        return sorted(paths, key=functools.cmp_to_key(self._compare))
-
-    def _compare(self, first: str, second: str) -> int:
-        prefix: tuple[str, ...] = ()
-        for a, b in zip(first.split("/"), second.split("/"), strict=False):
-            if a != b:
-                rank = self._siblings.get(prefix, {})
-                before = rank[a] < rank[b] if a in rank and b in rank else _natural(a) < _natural(b)
-                return -1 if before else 1
-            prefix += (a,)
-        return 0
-
-
-def _natural(name: str) -> tuple[int, str]:
-    return (int(name), "") if name.isdecimal() else (-1, name)

@@ -2,116 +2,89 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from jax.tree_util import Partial
 
+from optx.base.types import State
 from optx.migration import nested
-from optx.migration.portable import Held, decoded, host
+from optx.migration.parts import Array, LeafSlot, called, decoded, host
 from optx.storage import formats
 from optx.storage.formats import Stored
 
-# Optax's slots that a rule divides by, and the slots whose start needs no correction.
-_OPTAX_DIVISORS = {"nu", "v", "v_row", "v_col"}
-_SOUND_AT_THE_START = {"sum_of_squares", "row_squares", "e_g", "e_x", "nu_max"}
+
+class Draft:
+    """A state that is being filled. `outline` has a stand-in for each array, by which to set it."""
+
+    def __init__(self, fresh: State) -> None:
+        self._arrays: dict[int, jax.Array] = {}
+        self.outline = jax.tree.map(lambda x: self._stand_in(x) if nested.is_array(x) else x, fresh)
+
+    def _stand_in(self, array: Array) -> jax.ShapeDtypeStruct:
+        array = array if isinstance(array, jax.Array) else jnp.asarray(array)
+        stand_in = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        self._arrays[id(stand_in)] = array
+        return stand_in
+
+    def get(self, outline: State) -> State:
+        """The arrays for `outline`, or for any piece of it, as they are now."""
+        return jax.tree.map(lambda x: self._arrays.get(id(x), x), outline)
+
+    def set(self, stand_in: Array, value: Array) -> None:
+        """Put in a copy of `value`, with the dtype, devices and memory kind of the fresh array."""
+        like = self.get(stand_in)
+        if not isinstance(value, jax.Array) or value.dtype != like.dtype:
+            value = host(value).astype(like.dtype)
+        if like.committed:
+            value = jax.device_put(value, like.sharding, may_alias=False)
+        else:  # It must stay free to follow its parameter to any device.
+            value = jnp.array(host(value) if _is_placed(value) else value)
+        self._arrays[id(stand_in)] = value
+
+    def fill(self, moves: Iterable[tuple[LeafSlot, LeafSlot]]) -> None:
+        """Copy each old slot into a new one. Only one leaf or buffer is decoded at a time."""
+        by_array: dict[int, list[tuple[LeafSlot, LeafSlot]]] = {}
+        for old, new in moves:
+            by_array.setdefault(id(new.stored.values), []).append((old, new))
+        for own in by_array.values():
+            old, new = own[0]
+            whole = old.offset is None and new.offset is None and old.decode is decoded
+            if whole and _layout(old.stored) == _layout(new.stored):
+                stored = old.stored
+            else:
+                fresh = self.get(new.stored)
+                places = tuple((x.offset, x.shape, _is_divisor(x)) for _, x in own)
+                stored = _computed(
+                    Partial(_Filler(places), fresh, [x.lazy() for x, _ in own]), fresh
+                )
+            jax.tree.map(self.set, new.stored, stored)
+            jax.block_until_ready(self.get(new.stored))  # Or many leaves' inputs would queue up.
 
 
-@dataclasses.dataclass(eq=False)
-class Cell:
-    """Stands in for one array of the new state, so that reading the state tells where to write."""
-
-    array: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return np.shape(self.array)
-
-    @property
-    def dtype(self) -> Any:
-        return self.array.dtype
-
-    def set(self, value: Any) -> None:
-        """Hold a copy of `value`, with the old dtype and placement."""
-        like = self.array
-        if not isinstance(value, jax.Array):
-            value = np.asarray(value).astype(like.dtype)
-        elif value.dtype != like.dtype:
-            value = value.astype(like.dtype)
-        if _is_placed(like):
-            self.array = jax.device_put(value, like.sharding, may_alias=False)
-        elif _is_placed(value):  # It must stay free to follow its parameter to any device.
-            self.array = jnp.array(host(value))
-        else:
-            self.array = jnp.array(value)
-
-
-def _is_placed(array: Any) -> bool:
+def _is_placed(array: Array) -> bool:
     return isinstance(array, jax.Array) and array.committed
 
 
-def in_cells(state: Any) -> Any:
-    """`state` with a `Cell` for each array."""
-    return jax.tree.map(lambda x: Cell(jnp.asarray(x)) if nested.is_array(x) else x, state)
+def _is_divisor(slot: LeafSlot) -> bool:
+    """Whether new rows start at the largest value of the old ones.
+
+    A zero, under a bias correction that has long since run out, would make outsized steps.
+    """
+    return slot.declared.nonnegative and not slot.declared.joins
 
 
-def contents(cells: Any) -> Any:
-    """The inverse of `in_cells`."""
-    return jax.tree.map(lambda x: x.array if isinstance(x, Cell) else x, cells)
-
-
-class Move(NamedTuple):
-    """An old slot, and the new one that takes it."""
-
-    name: str
-    old: Held
-    new: Held
-
-    @property
-    def is_divisor(self) -> bool:
-        """Whether new rows start at the largest value of the old ones.
-
-        A zero, under a bias correction that has long since run out, would make outsized steps.
-        """
-        declared = self.new.nonnegative and self.name not in _SOUND_AT_THE_START
-        return declared or self.name in _OPTAX_DIVISORS
-
-
-def write(moves: list[Move]) -> None:
-    """Make the moves. Only one leaf or packed buffer is decoded at a time."""
-    by_array: dict[Cell, list[Move]] = {}
-    for move in moves:
-        by_array.setdefault(move.new.stored.values, []).append(move)
-    for own in by_array.values():
-        old, cells = own[0].old, own[0].new.stored
-        whole = old.offset is None and own[0].new.offset is None
-        if whole and old.decode is decoded and _layout(old.stored) == _layout(cells):
-            stored = old.stored
-        else:
-            places = tuple(_Place(x.new.offset, x.new.shape, x.is_divisor) for x in own)
-            job = Partial(_Filler(places), contents(cells), [x.old.lazy() for x in own])
-            stored = computed(job, cells.values.array, placed_like=contents(cells))
-        jax.tree.map(Cell.set, cells, stored)
-        jax.block_until_ready(contents(cells))  # Or the inputs of many leaves would queue up.
-
-
-def _layout(stored: Stored) -> Any:
+def _layout(stored: Stored) -> list[tuple[str, tuple[int, ...], np.dtype]]:
     return [(k, x.shape, x.dtype) for k, x in sorted({"": stored.values, **stored.scales}.items())]
-
-
-class _Place(NamedTuple):
-    offset: int | None
-    shape: tuple[int, ...]
-    is_divisor: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class _Filler:
-    places: tuple[_Place, ...]
+    places: tuple[tuple[int | None, tuple[int, ...], bool], ...]
+    """Each leaf's offset and shape, and whether the slot is a divisor."""
 
     def __call__(self, fresh: Stored, olds: list[Callable[[], jax.Array]]) -> Stored:
         x = decoded(fresh)
@@ -129,22 +102,23 @@ def _grown(old: jax.Array, fresh: jax.Array, is_divisor: bool) -> jax.Array:
     axis = int(np.argmax(np.not_equal(old.shape, fresh.shape)))
     added = jax.lax.slice_in_dim(fresh, old.shape[axis], None, axis=axis)
     if is_divisor and old.size:
-        top = old.max(axis, keepdims=True)
+        top = old.max(axis, keepdims=True)  # A column that had no gradient borrows the largest.
         added = jnp.broadcast_to(jnp.where(top == 0, top.max(), top), added.shape)
     return jnp.concatenate([old, added], axis)
 
 
-def computed(job: Partial, like: Any, placed_like: Any = None) -> Any:
-    """`job()` on the devices of the array `like`, with its inputs split as that is."""
+def _computed(job: Partial, fresh: Stored) -> Stored:
+    """`job()` in the memory of the devices that hold `fresh`, with its inputs split as that is."""
+    like: Array = fresh.values
     if not _is_placed(like):
         return _run(jax.tree.map(lambda x: host(x) if _is_placed(x) else x, job))
     if not isinstance(like.sharding, NamedSharding):
-        return _run(jax.device_put(job, next(iter(like.devices()))))
+        return _run(jax.device_put(job, SingleDeviceSharding(next(iter(like.devices())))))
     # Automatic axes, since an explicit one refuses to slice or join along itself.
     given = like.sharding.mesh
     mesh = Mesh(given.devices, given.axis_names, (AxisType.Auto,) * len(given.axis_names))
 
-    def split(x: Any) -> jax.Array:
+    def split(x: Array) -> jax.Array:
         spec = like.sharding.spec if np.ndim(x) == like.ndim else ()
         parts = (math.prod(mesh.shape[name] for name in jax.tree.leaves(axes)) for axes in spec)
         fits = (
@@ -153,13 +127,9 @@ def computed(job: Partial, like: Any, placed_like: Any = None) -> Any:
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec(*fits)))
 
     job = jax.tree.map(split, job)
-    placed = jax.tree.map(lambda x: NamedSharding(mesh, x.sharding.spec), placed_like)
+    placed = jax.tree.map(lambda x: NamedSharding(mesh, x.sharding.spec), fresh)
     with jax.set_mesh(mesh):
-        return jax.jit(_call, out_shardings=placed)(job)
+        return jax.jit(called, out_shardings=placed)(job)
 
 
-def _call(job: Partial) -> Any:
-    return job()
-
-
-_run = jax.jit(_call)
+_run = jax.jit(called)

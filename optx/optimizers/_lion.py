@@ -16,15 +16,10 @@ def lion_rule(
     b1: ScalarOrSchedule = 0.9, b2: ScalarOrSchedule = 0.99, mu_dtype: DType = None
 ) -> Rule:
     """d = sign(b1·m + (1 - b1)·g); then m ← b2·m + (1 - b2)·g."""
+    dtype = checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES)
     return Rule(
         _lion,
-        {
-            "mu": Slot(
-                dtype=checked_dtype("mu_dtype", mu_dtype, FLOAT_DTYPES),
-                debiased_by=False,
-                joins=True,
-            )
-        },
+        {"mu": Slot(dtype=dtype, joins=True)},
         scope="element",
         b1=checks.scheduled("b1", b1, "[0, 1]"),
         b2=checks.scheduled("b2", b2, "[0, 1]"),

@@ -12,8 +12,9 @@ from optx.base.values import Transformation, transformation
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer
 from optx.optimizers.moving_averages import SQUARES, gain
 
-_OFFSET = Slot(rounding="precise")  # It fades so slowly that one byte's noise would pile up.
-_SCALAR = Slot(nonnegative=True, shape=lambda *sizes: ())
+# It fades so slowly that one byte's noise would pile up.
+_OFFSET = Slot(rounding="precise", joins=True)
+_SCALAR = Slot(nonnegative=True, shape=lambda *sizes: (), joins=True)
 
 
 def schedule_free_adamw_rule(

@@ -15,8 +15,8 @@ from optx.engine import Slot, Slots, Step
 
 MEAN = Slot(debiased_by="b1", joins=True)
 SQUARES = Slot(nonnegative=True, debiased_by="b2")
-MOMENTUM = Slot(debiased_by=False, joins=True)
-"""An average of gradients that is used with no correction."""
+MOMENTUM = Slot(joins=True)
+"""An average of gradients of which only the direction matters, so that it needs no correction."""
 
 
 def squares_and_max(raw: bool) -> dict[str, Slot]:
@@ -35,7 +35,8 @@ def adam_slots(
     squares = squares_and_max(raw=amsgrad == "raw") if amsgrad else {"nu": SQUARES}
     if not corrects_nu:
         squares = {name: dataclasses.replace(x, debiased_by=False) for name, x in squares.items()}
-    return {"mu": dataclasses.replace(MEAN if corrects_mu else MOMENTUM, dtype=mu_dtype), **squares}
+    mu = Slot(dtype=mu_dtype, debiased_by="b1" if corrects_mu else False, joins=True)
+    return {"mu": mu, **squares}
 
 
 def moment_options(

@@ -22,6 +22,6 @@ def test_a_released_pickle_goes_on(name):
     tx = pickle.loads(entry["tx"]) if "tx" in entry else build(recipe)
     state = pickle.loads(entry["state"])
     if name.startswith("format1: optx.pack"):
-        state = optx.migrate(state, tx, PARAMS)
+        state = optx.migrate(state, tx, PARAMS, previous=tx)
     update, _ = jax.jit(tx.update)(gradient(3), state, PARAMS)
     chex.assert_trees_all_close(update, entry["update"], rtol=1e-4, atol=1e-6)

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -5,10 +7,11 @@ import numpy as np
 import optax
 import pytest
 from jax import NamedSharding, P
+from jax.sharding import SingleDeviceSharding
 
 import optx
 from tests.catalog import EVERYTHING, mesh, sample
-from tests.migration.runs import RATE, assert_goes_on, gradient, next_update, plain, run, tree
+from tests.migration.runs import RATE, assert_goes_on, plain, run, tree
 
 PARAMS = tree()
 ADAM = optx.adam(RATE)
@@ -18,7 +21,7 @@ EQUIVALENT = [
         optx.clip_by_global_norm(99.0), optx.scale_by_adam(), optx.scale_by_learning_rate(RATE)
     ),
     optx.skip_spikes(optx.log_norms(optx.pack(ADAM, max_size=4), "*")),
-    optx.kahan(optx.groups({"bias": optx.pack(optax.adam(RATE))}, optx.adam(RATE, lazy=True))),
+    optx.kahan(optx.groups({"bias": optx.pack(ADAM)}, optx.adam(RATE, lazy=True))),
     optx.pack(optx.accumulate(optx.skip_nonfinite(ADAM), 1)),
 ]
 
@@ -42,21 +45,16 @@ def test_every_state_comes_through_its_own_recipe_unchanged(name):
     tx, params = EVERYTHING[name], {**sample(), "table": sample(dtype=jnp.bfloat16)["table"]}
     state = scrambled(tx.init(params))
     for given in (state, plain(state)):
-        migrated = optx.migrate(given, tx, params, strict=True, trust=_slots(state) & {"nu"})
+        migrated = optx.migrate(given, tx, params, previous=tx)
         chex.assert_trees_all_equal(*jax.device_get((migrated, state)), strict=True)
-
-
-def _slots(state):
-    keys = (key for path, _ in jax.tree.leaves_with_path(state) for key in path)
-    return {getattr(key, "key", None) for key in keys}
 
 
 @pytest.mark.parametrize("index", range(len(EQUIVALENT)))
 def test_an_equivalent_recipe_takes_the_same_step(index):
     old, new = EQUIVALENT[index], EQUIVALENT[index - 1]
     state = run(ADAM, PARAMS)
-    between = optx.migrate(state, old, PARAMS, strict=True)
-    migrated = optx.migrate(plain(between), new, PARAMS, strict=True)
+    between = optx.migrate(state, old, PARAMS, previous=ADAM)
+    migrated = optx.migrate(plain(between), new, PARAMS, previous=old)
     assert_goes_on(ADAM, state, new, migrated, PARAMS)
 
 
@@ -65,173 +63,195 @@ def test_an_equivalent_recipe_takes_the_same_step(index):
 def test_crosses_storage_formats(dtype, error, lazy):
     params, small = tree(table=(32, 128)), optx.adam(RATE, state_dtype=dtype, lazy=lazy)
     state = run(ADAM, params)
-    between = optx.migrate(state, small, params, strict=True)
+    between = optx.migrate(state, small, params, previous=ADAM)
     chex.assert_trees_all_equal_shapes_and_dtypes(between, small.init(params))
-    back = optx.migrate(plain(between), ADAM, params, strict=True)
+    back = optx.migrate(plain(between), ADAM, params, previous=small)
     for name, slot in state.slots.items():
         distance = np.linalg.norm(back.slots[name]["table"] - slot["table"])
         assert 0 < distance < error * np.linalg.norm(slot["table"])
 
 
-def test_a_thawed_leaf_starts_afresh_at_the_current_rate():
-    state = run(optx.groups({"bias": None}, ADAM), PARAMS)
-    with pytest.warns(optx.MigrationWarning, match="started mu, nu afresh: 'bias'"):
-        migrated = optx.migrate(plain(state), ADAM, PARAMS)
-    assert migrated.leaf_counts.tolist() == [0, 3]
-    update = next_update(ADAM, migrated, PARAMS)["bias"]
-    np.testing.assert_allclose(update, -RATE(3) * np.sign(gradient(PARAMS, 99)["bias"]), rtol=1e-4)
-    with pytest.raises(ValueError, match=r"(?s)strict.*dropped mu, nu: 'bias'"):
-        optx.migrate(migrated, optx.groups({"bias": None}, ADAM), PARAMS, strict=True)
-    with pytest.raises(ValueError, match=r"'bias' has had 0 gradients.* pack's exclude"):
-        optx.migrate(state, optx.pack(ADAM), PARAMS)
-
-
-def test_renamed_leaves_keep_their_slots_and_counts():
-    old = {"a": {"w": jnp.ones(2)}, "m": jnp.ones(2)}
-    new = {"z": {"w": jnp.ones(2)}, "m": jnp.ones(2)}
-    state = ADAM.update({"a": {"w": jnp.ones(2)}, "m": None}, ADAM.init(old))[1]
-    migrated = optx.migrate(plain(state), ADAM, new, renamed={"a": "z"}, strict=True)
-    assert migrated.leaf_counts.tolist() == [0, 1]
-    chex.assert_trees_all_equal(migrated.slots["mu"]["z"], state.slots["mu"]["a"])
-    for renamed, message in [
-        ({"b": "z"}, "no slots"),
-        ({"a": "y"}, "doesn't have"),
-        ({"a/w": "m"}, "both"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            optx.migrate(state, ADAM, new, renamed=renamed)
-
-
-def test_new_rows_take_no_outsized_step():
-    before, after = tree(table=(8, 4), head=(4, 8)), tree(table=(12, 4), head=(4, 12))
-    tx = optx.adam(1.0)
-    grads = gradient(jax.tree.map(lambda p: np.empty((2000, *p.shape), p.dtype), before), 1)
-    state, _ = jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(before), grads)
-    with pytest.warns(optx.MigrationWarning, match="grew from 8 to 12.*'head', 'table'"):
-        migrated = optx.migrate(state, tx, after)
-    for name in ("mu", "nu"):
-        np.testing.assert_array_equal(migrated.slots[name]["table"][:8], state.slots[name]["table"])
-        np.testing.assert_array_equal(
-            migrated.slots[name]["head"][:, :8], state.slots[name]["head"]
-        )
-    assert not migrated.slots["mu"]["table"][8:].any()
-    assert 0.05 < np.abs(next_update(tx, migrated, after)["table"][8:]).max() < 1
-    with pytest.raises(ValueError, match=r"can only grow.*afresh='head'"):
-        optx.migrate(migrated, tx, before)
-
-
-def test_slots_of_their_own_shape_grow_too():
-    before, after = tree(table=(8, 4)), tree(1, table=(12, 4))
-    tx = optx.average_weights(optx.rowwise_adagrad(1.0, 0.5), 0.9)
-    state = run(tx, before)
-    with pytest.warns(optx.MigrationWarning, match="grew"):
-        migrated = optx.migrate(plain(state), tx, after)
-    expected = [*state.inner.slots["row_squares"]["table"], *[0.5] * 4]
-    np.testing.assert_array_equal(migrated.inner.slots["row_squares"]["table"], expected)
-    np.testing.assert_array_equal(
-        optx.eval_params(migrated, after)["table"][8:], after["table"][8:]
-    )
-
-
-def test_an_open_window_carries_over_or_is_reported():
+def test_an_open_window_carries_over_or_is_refused():
     old, new = optx.accumulate(ADAM, 3), optx.pack(optx.accumulate(ADAM, lambda step: 3))
     state = run(old, PARAMS, 5)
-    assert_goes_on(old, state, new, optx.migrate(plain(state), new, PARAMS, strict=True), PARAMS)
-    with pytest.warns(optx.MigrationWarning, match="open accumulation window of 2 calls"):
-        assert optx.migrate(state, ADAM, PARAMS).count == 1
-    assert optx.migrate(run(old, PARAMS, 6), ADAM, PARAMS, strict=True).count == 2
+    assert_goes_on(old, state, new, optx.migrate(plain(state), new, PARAMS, previous=old), PARAMS)
+    for tx in (ADAM, optx.accumulate(ADAM, 1), optx.groups({"bias": ADAM}, old)):
+        with pytest.raises(ValueError, match=r"(?s)open accumulation window.*afresh=\['window'\]"):
+            optx.migrate(state, tx, PARAMS, previous=old)
+    assert optx.migrate(state, ADAM, PARAMS, previous=old, afresh="window").count == 1
+    assert optx.migrate(run(old, PARAMS, 6), ADAM, PARAMS, previous=old).count == 2
 
 
-def test_between_adam_and_the_matrix_optimizers():
-    named = {"matrices": {"kernel": "matrix"}}
-    muon, soap = optx.muon(RATE, **named), optx.soap(RATE, **named)
+def test_a_leaf_thawed_in_an_open_window_takes_no_partial_step():
+    new = optx.accumulate(optx.sgd(1.0), 4)
+    old = optx.groups({"bias": None}, new)
+    state = run(old, PARAMS)
+    with pytest.raises(ValueError, match="partial mean for leaves that it lacks: 'bias'"):
+        optx.migrate(plain(state), new, PARAMS, previous=old)
+    assert optx.migrate(state, new, PARAMS, previous=old, afresh="window").micro_step == 0
+
+
+def test_a_leaf_that_restarts_keeps_its_share_of_the_window():
+    tx = optx.accumulate(ADAM, 4)
+    state = run(tx, PARAMS, 7)
+    migrated = optx.migrate(state, tx, PARAMS, previous=tx, afresh="bias")
+    chex.assert_trees_all_equal(migrated.sums, state.sums)
+    assert migrated.inner.leaf_counts.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("old", "slot"),
+    [(optx.average_weights(ADAM, 0.9), "weights"), (optx.schedule_free_adamw(), "eval_offset")],
+)
+def test_a_weight_average_is_dropped_only_if_asked(old, slot):
+    state = run(old, PARAMS)
+    with pytest.raises(ValueError, match=rf"(?s)weight average.*afresh=\['{slot}'\]"):
+        optx.migrate(plain(state), ADAM, PARAMS, previous=old)
+    assert optx.migrate(state, ADAM, PARAMS, previous=old, afresh=slot).slots["nu"]["bias"].all()
+
+
+def test_what_the_new_recipe_has_no_use_for_needs_no_option():
+    params, tx = jnp.ones(3, jnp.bfloat16), optx.skip_nonfinite(optx.kahan(ADAM))
+    state = run(tx, params)._replace(skipped=2)
+    assert optx.migrate(state, optx.sgd(1e-3), params, previous=tx).count == 3
+    assert optx.migrate(state, ADAM, jnp.ones(3), previous=tx).slots["nu"].all()
+
+
+def test_between_adam_and_muon():
+    muon = optx.muon(RATE, matrices={"kernel": "matrix"})
     state = run(ADAM, PARAMS)
-    with pytest.warns(optx.MigrationWarning, match="dropped nu: 'kernel'$"):
-        migrated = optx.migrate(state, muon, PARAMS)
+    migrated = optx.migrate(state, muon, PARAMS, previous=ADAM)
     chex.assert_trees_all_equal(migrated.slots["mu"], state.slots["mu"])
-    with pytest.warns(optx.MigrationWarning, match="started mu, nu afresh: 'kernel'$"):
-        back = optx.migrate(plain(migrated), ADAM, PARAMS)
+    with pytest.raises(ValueError, match=r"(?s)for lack of nu: 'kernel'\..*afresh=\['kernel'\]"):
+        optx.migrate(plain(migrated), ADAM, PARAMS, previous=muon)
+    back = optx.migrate(plain(migrated), ADAM, PARAMS, previous=muon, afresh="kernel")
     assert back.leaf_counts.tolist() == [3, 0]
     assert not back.slots["mu"]["kernel"].any()
-    with pytest.warns(optx.MigrationWarning, match="afresh: 'kernel'$"):
-        rotated = plain(optx.migrate(state, soap, PARAMS))
-    with pytest.raises(ValueError, match="'nu' at 'kernel' is of the kind 'rotated'"):
-        optx.migrate(rotated, ADAM, PARAMS)
-    with pytest.warns(optx.MigrationWarning):
-        assert optx.migrate(rotated, ADAM, PARAMS, afresh="kernel").leaf_counts.tolist() == [3, 0]
 
 
-def test_says_when_a_count_cannot_be_kept():
-    with pytest.warns(optx.MigrationWarning, match="lowered counts"):
-        assert optx.migrate(run(ADAM, PARAMS), ADAM, PARAMS, step=1).leaf_counts.tolist() == [1, 1]
-    with pytest.warns(optx.MigrationWarning, match="started mu, nu afresh"):
-        optx.migrate(optax.rmsprop(0.1).init(PARAMS), ADAM, PARAMS)
+@pytest.mark.parametrize("new", [optx.sgd(RATE, 0.9), optx.adagrad(RATE), optax.adan(RATE)])
+def test_a_rule_with_no_slot_in_common_restarts_only_if_asked(new):
+    state = run(ADAM, PARAMS)
+    with pytest.raises(ValueError, match=r"would restart.*'bias', 'kernel'"):
+        optx.migrate(state, new, PARAMS, previous=ADAM)
+    assert optx.metrics(optx.migrate(state, new, PARAMS, previous=ADAM, afresh="*"))["step"] == 3
+
+
+def test_step_0_would_restart_a_weight_average():
+    tx = optx.average_weights(optx.sgd(0.1), 0.9)
+    state = run(tx, PARAMS)
+    with pytest.raises(ValueError, match="would restart at step=0"):
+        optx.migrate(state, tx, PARAMS, previous=tx, step=0)
+    kept = optx.migrate(state, tx, PARAMS, previous=tx, step=1)
+    chex.assert_trees_all_equal(optx.eval_params(kept, PARAMS), optx.eval_params(state, PARAMS))
+
+
+def test_a_recipe_that_is_now_refused_opens_with_previous_in_a_legal_order():
+    pieces = optx.scale_by_adam(), optx.scale_by_learning_rate(RATE)
+    old, legal = optax.chain(optx.kahan(pieces[0]), pieces[1]), optx.kahan(optx.chain(*pieces))
+    params = jnp.ones(3, jnp.bfloat16)
+    state = scrambled(old.init(params))
+    migrated = optx.migrate(plain(state), legal, params, previous=legal)
+    chex.assert_trees_all_equal(migrated.rounding, state[0].rounding)
+    chex.assert_trees_all_equal(migrated.inner, (state[0].inner, state[1]))
+
+
+def test_masked_stages_become_groups():
+    pieces = optx.chain(optx.scale_by_adam(), optx.scale_by_learning_rate(RATE))
+    masks = ({"bias": x, "kernel": not x} for x in (True, False))
+    old = optax.chain(*(optax.masked(pieces, mask) for mask in masks))
+    state = run(old, PARAMS)
+    assert_goes_on(old, state, ADAM, optx.migrate(plain(state), ADAM, PARAMS, previous=old), PARAMS)
+
+
+def test_a_scalar_slot_joins():
+    old, new = optx.adabound(0.1), optax.inject_hyperparams(optx.adabound)(0.1)
+    state = run(old, PARAMS)
+    migrated = optx.migrate(state, new, PARAMS, previous=old)
+    assert_goes_on(old, state, new, migrated, PARAMS, rtol=1e-4)
 
 
 def test_two_parts_with_one_slot_pair_in_order_or_are_refused():
-    twice = optx.chain(optx.scale_by_momentum(0.5), optx.sgd(RATE, 0.9))
+    once = optx.sgd(RATE, 0.9)
+    twice = optx.chain(optx.scale_by_momentum(0.5), once)
     state = run(twice, PARAMS)
-    chex.assert_trees_all_equal(optx.migrate(plain(state), twice, PARAMS, strict=True), state)
+    chex.assert_trees_all_equal(optx.migrate(plain(state), twice, PARAMS, previous=twice), state)
     with pytest.raises(ValueError, match="in 2 of the old state's parts and 1 of the new"):
-        optx.migrate(state, optx.sgd(RATE, 0.9), PARAMS)
-    assert optx.migrate(state[1], optx.sgd(RATE, 0.9), PARAMS, strict=True, step=7).count == 7
+        optx.migrate(state, once, PARAMS, previous=twice)
+    assert optx.migrate(state[1], once, PARAMS, previous=once, step=7).count == 7
 
 
-def test_a_dropped_residual_or_count_of_skips_is_reported():
-    params, tx = jnp.ones(3, jnp.bfloat16), optx.skip_nonfinite(optx.kahan(optx.sgd(1e-3)))
-    state = run(tx, params)._replace(skipped=2)
-    with pytest.warns(optx.MigrationWarning, match=r"(?s)residual: the root.*skip_nonfinite"):
-        optx.migrate(state, optx.sgd(1e-3), params)
-
-
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.sharding
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_keeps_the_shardings_of_init(kind):
     grid = mesh(kind, (4, 2), ("data", "model"))
     before, after = tree(table=(30, 128), bias=(8,)), tree(table=(32, 128), bias=(8,))
     specs = {"table": P(None, "model"), "bias": P()}
     placed = {k: jax.device_put(x, NamedSharding(grid, specs[k])) for k, x in after.items()}
-    state = run(optx.pack(ADAM, 100), before)
-    small = optx.adam(RATE, state_dtype="int8")
-    tx = optx.shard_state(small, grid, "data")
-    with pytest.warns(optx.MigrationWarning, match="grew"):
-        expected = optx.migrate(state, small, after)
-        with jax.set_mesh(grid):
-            migrated = optx.migrate(state, tx, placed)
+    old, small = optx.pack(ADAM, 100), optx.adam(RATE, state_dtype="int8")
+    state, tx = run(old, before), optx.shard_state(small, grid, "data")
+    expected = optx.migrate(state, small, after, previous=old)
+    with jax.set_mesh(grid):
+        migrated = optx.migrate(state, tx, placed, previous=old)
     for got, fresh in zip(*map(jax.tree.leaves, (migrated, tx.init(placed))), strict=True):
         assert got.sharding == fresh.sharding
     chex.assert_trees_all_equal(*jax.device_get((migrated, expected)))
-    assert not any(x.committed for x in jax.tree.leaves(optx.migrate(migrated, ADAM, after)))
+    back = optx.migrate(migrated, ADAM, after, previous=tx)
+    assert not any(x.committed for x in jax.tree.leaves(back))
+
+
+@pytest.mark.sharding
+@pytest.mark.parametrize("on_a_mesh", [False, True])
+def test_reads_and_writes_a_state_in_the_hosts_memory(on_a_mesh):
+    home = NamedSharding(mesh(), P()) if on_a_mesh else SingleDeviceSharding(jax.devices()[0])
+    params, new = jax.device_put(PARAMS, home), optx.adam(RATE, b2=0.9)
+
+    def on_host(state):
+        def move(x):
+            placed = x.sharding if x.committed else home
+            return jax.device_put(x, placed.with_memory_kind("pinned_host"))
+
+        return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else move(x), state)
+
+    state = run(ADAM, params)
+    expected = jax.device_get(optx.migrate(state, new, params, previous=ADAM))
+    held = optax.GradientTransformation(lambda p: on_host(new.init(p)), new.update)
+    for tx, memory in ((held, "pinned_host"), (new, "device")):
+        migrated = optx.migrate(on_host(state), tx, params, previous=ADAM)
+        assert {x.sharding.memory_kind for x in jax.tree.leaves(migrated)} == {memory}
+        chex.assert_trees_all_equal(jax.device_get(migrated), expected)
 
 
 def test_refuses_bad_arguments():
-    state = ADAM.init(PARAMS)
+    state, migrate = ADAM.init(PARAMS), functools.partial(optx.migrate, previous=ADAM)
+    with pytest.raises(TypeError, match="previous"):
+        optx.migrate(state, ADAM, PARAMS)
+    with pytest.raises(TypeError, match="previous is None"):
+        migrate(state, ADAM, PARAMS, previous=None)
     with pytest.raises(TypeError, match="structure of params"):
-        optx.migrate(PARAMS, ADAM, PARAMS)
+        migrate(PARAMS, ADAM, PARAMS)
+    with pytest.raises(ValueError, match="Is it the weights"):
+        migrate({"params": PARAMS}, ADAM, PARAMS)
     with pytest.raises(TypeError, match="state is a str"):
-        optx.migrate("checkpoints/100", ADAM, PARAMS)
+        migrate("checkpoints/100", ADAM, PARAMS)
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(lambda params: optx.migrate(state, ADAM, params))(PARAMS)
+        jax.jit(lambda params: migrate(state, ADAM, params))(PARAMS)
     with pytest.raises(ValueError, match="afresh: the pattern 'mew'"):
-        optx.migrate(state, ADAM, PARAMS, afresh="mew")
+        migrate(state, ADAM, PARAMS, afresh="mew")
     with pytest.raises(ValueError, match="trust has 'mew'"):
-        optx.migrate(state, ADAM, PARAMS, trust="mew")
+        migrate(state, ADAM, PARAMS, trust="mew")
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("previous", "message"),
     [
-        (optx.scale_by_rmsprop(momentum=0.9), optx.rmsprop(0.1, momentum=0.9)),
-        (optax.chain(optax.scale(-0.1), optax.trace(0.9)), optx.sgd(0.1, 0.9)),
+        (optx.lion(0.1), r"has the slots \['mu', 'nu'\], but previous keeps \['mu'\]"),
+        (optx.amsgrad(0.1), "but previous keeps"),
+        (optx.groups({"bias": None}, ADAM), r"'bias' has the slots .* keeps \[\]"),
+        (optx.adamax(0.1), "made by another rule"),
+        (optax.adam(0.1), "made by another rule"),
     ],
 )
-def test_momentum_with_the_rate_inside_is_not_taken_for_one_without(old, new):
-    with pytest.raises(ValueError, match="rate inside"):
-        optx.migrate(run(old, PARAMS), new, PARAMS)
-
-
-def test_new_rows_of_any_nonnegative_slot_start_at_the_largest():
-    tx = optx.scale_by_rule(optx.Rule(lambda g, *_: g, {"second": optx.Slot(nonnegative=True)}))
-    state = tx.init(jnp.ones(2))._replace(slots={"second": jnp.array([1.0, 4.0])})
-    with pytest.warns(optx.MigrationWarning, match="grew"):
-        assert optx.migrate(state, tx, jnp.ones(3)).slots["second"].tolist() == [1, 4, 4]
+def test_refuses_a_previous_that_did_not_make_the_state(previous, message):
+    with pytest.raises(ValueError, match=f"previous doesn't describe.*{message}"):
+        optx.migrate(ADAM.init(PARAMS), ADAM, PARAMS, previous=previous)

@@ -48,7 +48,10 @@ def distance(got, expected):
 @pytest.mark.parametrize("saved", FORMATS)
 def test_a_restore_into_any_format_is_right_or_fails(saved, tmp_path):
     exact = run(ADAM, PARAMS)
-    state, expected = optx.migrate(exact, FORMATS[saved], PARAMS), next_update(ADAM, exact, PARAMS)
+    state, expected = (
+        optx.migrate(exact, FORMATS[saved], PARAMS, previous=ADAM),
+        next_update(ADAM, exact, PARAMS),
+    )
     from_flax = functools.partial(serialization.from_state_dict, state=plain(state))
     for restore in (restorer(state, tmp_path), from_flax):
         for name, tx in FORMATS.items():
@@ -71,14 +74,19 @@ class Backward(eqx.Module):
     a: jax.Array
 
 
+class Other(eqx.Module):
+    a: jax.Array
+    c: jax.Array
+
+
 @pytest.mark.parametrize("name", ["int8", "pack"])
 def test_fields_may_change_places(name, tmp_path):
     tx, table = FORMATS[name], PARAMS["table"]
     state = jax.jit(tx.update)(Forward(table, 999 * table), tx.init(Forward(table, table)))[1]
-    expected = optx.migrate(state, ADAM, Forward(table, table)).slots["mu"]
+    expected = optx.migrate(state, ADAM, Forward(table, table), previous=tx).slots["mu"]
     restore, params = restorer(state, tmp_path), Backward(table, table)
     for restored in (restore(tx.init(params)), restore()):
-        got = optx.migrate(restored, ADAM, params, strict=True).slots["mu"]
+        got = optx.migrate(restored, ADAM, params, previous=tx).slots["mu"]
         chex.assert_trees_all_equal(vars(got), vars(expected))
     assert distance(expected.b, 99.9 * table) < 0.1
 
@@ -87,15 +95,26 @@ def test_counts_follow_their_fields_through_sorted_dicts(tmp_path):
     params = Backward(jnp.ones(2), jnp.ones(2))
     state = ADAM.update(Backward(a=params.a, b=None), ADAM.init(params), params)[1]
     assert state.leaf_counts.tolist() == [0, 1]
-    migrated = optx.migrate(restorer(state, tmp_path)(), ADAM, params, strict=True)
+    migrated = optx.migrate(restorer(state, tmp_path)(), ADAM, params, previous=ADAM)
     chex.assert_trees_all_equal(migrated, state)
+
+
+def test_previous_params_give_the_order_that_fields_had(tmp_path):
+    old, new = Backward(jnp.ones(2), jnp.ones(2)), Forward(jnp.ones(2), jnp.ones(2))
+    state = ADAM.update(Backward(a=old.a, b=None), ADAM.init(old), old)[1]
+    saved = restorer(state, tmp_path)()
+    for given, options in ((state, {}), (saved, {"previous_params": old})):
+        migrated = optx.migrate(given, ADAM, new, previous=ADAM, **options)
+        assert migrated.leaf_counts.tolist() == [1, 0]
+    with pytest.raises(ValueError, match=r"by position.* previous_params"):
+        optx.migrate(saved, ADAM, Other(old.a, old.b), previous=ADAM, renamed={"b": "c"})
 
 
 def test_tells_a_box_from_a_leaf_named_value():
     boxed = nn.Partitioned(jnp.ones(2), (None,))
     params = {"a": boxed, "b": {"value": jnp.ones(3)}, "c": [{"value": boxed}] * 11}
     state = run(ADAM, params, 1)
-    chex.assert_trees_all_equal(optx.migrate(plain(state), ADAM, params, strict=True), state)
+    chex.assert_trees_all_equal(optx.migrate(plain(state), ADAM, params, previous=ADAM), state)
 
 
 def test_an_nnx_optimizer_goes_on(tmp_path):
@@ -105,7 +124,7 @@ def test_an_nnx_optimizer_goes_on(tmp_path):
     old, new = (nnx.Optimizer(model, x, wrt=nnx.Param) for x in (tx, ADAM))
     nnx.jit(lambda optimizer, *args: optimizer.update(*args))(old, model, models.gradient(params))
     for saved in (restorer(nnx.state(old), tmp_path)(), old.opt_state):
-        state = optx.migrate(saved, ADAM, params, strict=True)
+        state = optx.migrate(saved, ADAM, params, previous=tx)
         nnx.update(new, {"opt_state": nnx.state(state)})
         assert_has_one_step(new.opt_state, params)
 
@@ -119,27 +138,32 @@ def assert_has_one_step(state, params, rtol=1e-6):
 
 
 def test_format_1_bytes_decode_as_the_release_decoded_them():
-    state = optx.migrate(FORMAT_1["int8"], ADAM, models.FIELDS, strict=True)
+    state = optx.migrate(FORMAT_1["int8"], ADAM, models.FIELDS, previous=FORMATS["int8"])
     for slot, expected in FORMAT_1["int8 decoded"].items():
         got = [np.ravel(x)[::37] for x in jax.tree.leaves(state.slots[slot])]
         chex.assert_trees_all_equal(got, expected)
     with pytest.raises(ValueError, match="which scales are theirs"):
-        optx.migrate(FORMAT_1["int8"], ADAM, Backward(PARAMS["table"], PARAMS["table"]))
+        optx.migrate(
+            FORMAT_1["int8"], ADAM, Backward(PARAMS["table"], PARAMS["table"]), previous=ADAM
+        )
 
 
 def test_format_1_lazy_bfloat16_opens():
-    state = optx.migrate(FORMAT_1["lazy bfloat16"], ADAM, models.SMALL, strict=True)
+    state = optx.migrate(FORMAT_1["lazy bfloat16"], ADAM, models.SMALL, previous=ADAM)
     assert_has_one_step(state, models.SMALL, 2**-7)
 
 
 def test_format_1_buffers_find_their_leaves():
     params = nnx.state(models.Layers())
-    assert_has_one_step(optx.migrate(FORMAT_1["nnx pack"], ADAM, params, strict=True), params)
+    assert_has_one_step(
+        optx.migrate(FORMAT_1["nnx pack"], ADAM, params, previous=optx.pack(ADAM, 8)), params
+    )
     tx = optx.groups({"conv": None}, ADAM)
-    state = optx.migrate(FORMAT_1["pack"], tx, models.SMALL, strict=True)
+    previous = optx.groups({"conv": None}, optx.pack(ADAM, 8))
+    state = optx.migrate(FORMAT_1["pack"], tx, models.SMALL, previous=previous)
     chex.assert_trees_all_close(state, models.stepped(tx, models.SMALL), rtol=1e-6)
-    with pytest.raises(ValueError, match="First migrate it to the recipe"):
-        optx.migrate(FORMAT_1["pack"], ADAM, models.SMALL)
+    with pytest.raises(ValueError, match="previous packs don't fill them"):
+        optx.migrate(FORMAT_1["pack"], ADAM, models.SMALL, previous=optx.pack(ADAM, 8))
 
 
 @pytest.mark.parametrize("name", ["int8", "lazy bfloat16", "nnx pack"])

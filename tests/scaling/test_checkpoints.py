@@ -99,7 +99,7 @@ def test_format_1_still_restores(name):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, fresh)
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(saved["state"]))
     assert_takes_the_saved_step(tx, state, saved)
-    migrated = optx.migrate(saved["state"], tx, format1.PARAMS, strict=True)
+    migrated = optx.migrate(saved["state"], tx, format1.PARAMS, previous=tx)
     chex.assert_trees_all_equal(migrated, state)
 
 
@@ -112,7 +112,7 @@ def test_format_1_fails_loudly_where_the_layout_changed(name):
 
 def test_format_1_pack_opens_through_migrate():
     tx, saved = format1.RECIPES["pack"], saved_run(format1, "pack")
-    state = optx.migrate(saved["state"], tx, format1.PARAMS, strict=True)
+    state = optx.migrate(saved["state"], tx, format1.PARAMS, previous=tx)
     assert_takes_the_saved_step(tx, state, saved)
 
 
@@ -122,7 +122,7 @@ def test_format_1_bytes_open_through_migrate():
         ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax", tx.init(format1.PARAMS))
     from_orbax = ocp.StandardCheckpointer().restore(format1.FOLDER / "orbax")
     state, again = (
-        optx.migrate(x, tx, format1.PARAMS, strict=True) for x in (saved["state"], from_orbax)
+        optx.migrate(x, tx, format1.PARAMS, previous=tx) for x in (saved["state"], from_orbax)
     )
     chex.assert_trees_all_equal(state, again)
     moved, _ = stepper(tx)(saved["params"], state, format1.gradient(3))

@@ -34,7 +34,6 @@ def test_word_vectors(run):
     assert float(last) < 0.7 * float(first)
 
 
-@pytest.mark.filterwarnings("error::optx.MigrationWarning")
 @pytest.mark.thorough
 def test_pretraining_goes_on_with_another_recipe(run, tmp_path):
     arguments = "pretrain.py", "--folder", str(tmp_path), "--steps", "40"

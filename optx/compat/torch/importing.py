@@ -1,246 +1,226 @@
 """Take over a run from a PyTorch optimizer's `state_dict()`, without importing torch."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 import optax
 
-from optx import rules
-from optx.base import trees
-from optx.migration import conversions
+from optx.base import masks, trees
+from optx.base.types import Params, State
+from optx.compat.torch import state_dicts
+from optx.compat.torch.converting import Convert, converted, origins
+from optx.compat.torch.state_dicts import Group, Saved, StateDict
+from optx.engine import Slot
+from optx.migration import counters, optax_states
+from optx.migration.losses import Losses, listed
 from optx.migration.migrating import filled
-from optx.migration.portable import INFINITY_NORM, Count, Held, Part, host
-from optx.migration.report import Report, listed
-from optx.storage.formats import Stored
+from optx.migration.parts import Array, LeafSlot, Part
+from optx.optimizers._adafactor import mean_over
 
-Convert = Callable[[dict[str, Any]], Any]
-
-# torch's name for a slot, with optx's and its meaning. `_renamed` has the exceptions.
-_SLOTS = {
-    "exp_avg": ("mu", None),
-    "exp_avg_sq": ("nu", None),
-    "max_exp_avg_sq": ("nu_max", rules.adam(amsgrad="raw").slots["nu_max"].meaning),
-    "exp_inf": ("nu", INFINITY_NORM),
-    "momentum_buffer": ("trace", None),
-    "sum": ("sum_of_squares", None),
-    "square_avg": ("nu", None),
-    "grad_avg": ("mu", None),
-    "acc_delta": ("e_x", None),
-    "variance": ("v", None),
-}
-_LAST_AXES = rules.adafactor(axes="last").slots["v_row"].meaning
+_TRAINERS_ORDER = (
+    " If this is the optimizer of transformers' Trainer, it lists the decayed parameters first and "
+    "then the others, and so must names: sorted(names, key=lambda name: name not in "
+    "trainer.get_decay_parameter_names(model))."
+)
 
 
 def import_state(
     tx: optax.GradientTransformation,
-    params: Any,
-    state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]],
-    names: Sequence[str],
-    convert: Convert,
+    params: Params,
+    state_dict: StateDict | Sequence[StateDict],
+    names: Sequence[str] | None = None,
+    convert: Convert | None = None,
     *,
     step: int | None = None,
-    strict: bool = False,
-) -> Any:
+    afresh: masks.Patterns = (),
+) -> State:
     """The state of `tx` for `params` that goes on from a PyTorch optimizer's.
 
-    What can't be carried over is reported as by `optx.migrate`. Hyperparameters are those of `tx`.
+    It takes the optimizers of `optx.compat.torch`, transformers' `Adafactor`, and schedulefree's
+    `AdamWScheduleFree`. Hyperparameters are those of `tx`. As in `optx.migrate`, state that would
+    be lost is an error unless `afresh` names it.
 
     Args:
         tx: The port of the optimizer, inside any wrappers.
         params: The converted weights.
         state_dict: `optimizer.state_dict()`, of tensors or NumPy arrays, or a list of several.
         names: The parameters' names in the optimizer's order, one parameter group after another.
+            Leave it out if torch saved them.
         convert: The function that turns a dict of named weights into `params`. It is applied to
             each slot, so it may rename, transpose, reshape, split and join, but not compute.
         step: Where the schedule goes on: `scheduler.last_epoch`. It is needed for `SGD` and `Muon`,
             which count no steps. The default is the largest count of any parameter.
-        strict: Whether to raise an error in place of the warning.
+        afresh: What to leave behind: patterns of leaves, or names of slots or torch's parameters.
 
     Examples:
         >>> import numpy as np, optx
         >>> from optx.compat import torch
         >>> moments = {"exp_avg": np.ones((2, 3)), "exp_avg_sq": np.ones((2, 3))}
-        >>> saved = {"state": {0: {"step": 7, **moments}}, "param_groups": [{"params": [0]}]}
+        >>> group = {"params": [0], "param_names": ["fc.weight"], "betas": (0.9, 0.999)}
+        >>> saved = {"state": {0: {"step": 7, **moments}}, "param_groups": [group]}
         >>> def convert(weights):
         ...     return {"kernel": weights["fc.weight"].T}
         >>> params = convert({"fc.weight": np.zeros((2, 3), np.float32)})
-        >>> state = torch.import_state(torch.Adam(), params, saved, ["fc.weight"], convert)
+        >>> state = torch.import_state(torch.Adam(), params, saved, convert=convert)
         >>> print(state.count, state.slots["mu"]["kernel"].shape)
         7 (3, 2)
     """
     if not callable(convert):
-        raise TypeError(f"convert is {convert!r}; pass a function from named weights to params.")
-    report, groups = Report(), _groups(state_dict)
-    saved = _by_name(groups, names)
+        raise TypeError(f"convert is {convert!r}; pass convert=, from named weights to params.")
+    groups, losses = state_dicts.groups_of(state_dict), Losses()
+    saved, afresh = state_dicts.by_name(groups, names), masks.as_patterns("afresh", afresh)
+    in_torch = {key for name, own in saved.items() for key in (name, *own.unknown)}
+    leaves = dict(zip(*trees.flatten(params)[:2], strict=True))
+    patterns = [x for x in afresh if x not in in_torch or x in leaves]
 
-    def olds(news: list[Part]) -> list[Part]:
-        if step is None and not any(x.step for x in saved.values()) and _is_scheduled(groups, news):
-            report.add("restarted the schedule, since torch kept no step; pass step=")
-        return [_part(saved, convert, news, step, report)]
-
-    return filled(olds, tx, params, strict, step, report)
-
-
-class _Saved(NamedTuple):
-    """One parameter's state."""
-
-    step: int
-    mu_product: float
-    slots: dict[tuple[str, str | None], Any]
-
-    @property
-    def kind(self) -> Hashable:
-        return self.step, self.mu_product, frozenset(self.slots)
-
-
-def _groups(state_dict: Any) -> list[tuple[Mapping[str, Any], dict[str, Any]]]:
-    """Each parameter group, with the state in which its parameters are."""
-    several = state_dict if isinstance(state_dict, list | tuple) else [state_dict]
-    if not all(isinstance(x, Mapping) and {"state", "param_groups"} <= x.keys() for x in several):
-        raise TypeError("state_dict lacks state or param_groups; pass optimizer.state_dict().")
-    return [
-        (group, {str(index): own for index, own in saved["state"].items()})
-        for saved in several
-        for group in saved["param_groups"]
-    ]
-
-
-def _by_name(groups: list[Any], names: Sequence[str]) -> dict[str, _Saved]:
-    states = [(group, state.get(str(i), {})) for group, state in groups for i in group["params"]]
-    names = [names] if isinstance(names, str) else list(names)
-    if not len(set(names)) == len(names) == len(states):
-        raise ValueError(
-            f"names has {len(set(names))} different names, but the optimizer has {len(states)} "
-            "parameters; name each once, in the order of its param_groups."
-        )
-    saved = {name: _renamed(*both) for name, both in zip(names, states, strict=True)}
-    return {name: own for name, own in saved.items() if own.slots}
-
-
-def _renamed(group: Mapping[str, Any], state: Mapping[str, Any]) -> _Saved:
-    arrays = {k: x.to_dense() if getattr(x, "is_sparse", False) else x for k, x in state.items()}
-    step, mu_product = int(arrays.pop("step", 0)), float(arrays.pop("mu_product", 1.0))
-    table = dict(_SLOTS)
-    if "acc_delta" in arrays:
-        table["square_avg"] = ("e_g", None)
-    if "ns_steps" in group:
-        table["momentum_buffer"] = ("mu", None)
-    if "row_var" in arrays:  # Their product has the weight's shape, so `convert` can transpose it.
-        rows, columns = arrays.pop("row_var"), arrays.pop("col_var")
-        mean = rows.mean(-2)[..., None]
-        arrays["variance"] = rows * (columns / (mean + (mean == 0)))
-    slots = {table.get(k, (k, None)): x for k, x in arrays.items() if hasattr(x, "shape")}
-    return _Saved(step, mu_product, slots)
-
-
-def _is_scheduled(groups: list[Any], news: list[Part]) -> bool:
-    rates = [host(part.others["last_rate"].array) for part in news if "last_rate" in part.others]
-    return any(
-        "initial_lr" in group or ("lr" in group and not np.isclose(float(group["lr"]), rates).any())
-        for group, _ in groups
-    )
-
-
-def _part(
-    saved: dict[str, _Saved], convert: Convert, news: list[Part], step: int | None, report: Report
-) -> Part:
-    part = Part("rule", steps=[np.array(max((x.step for x in saved.values()), default=0))])
-    owners = _owners(saved, convert, report)
-    for name, meaning in dict.fromkeys(slot for own in saved.values() for slot in own.slots):
-        given = {k: x.slots[name, meaning] for k, x in saved.items() if (name, meaning) in x.slots}
-        for path, x in _converted(convert, given).items():
-            if path not in owners or (name, meaning) not in owners[path].slots:
-                continue  # Zeros that `convert` filled in.
-            if x.itemsize < min(4, *(x.itemsize for x in given.values())):
-                report.add(f"convert rounded the slots to {x.dtype}", path)
-            part.leaves.setdefault(path, {})[name] = _held(x, meaning)
-    for path, slots in part.leaves.items():
-        wanted = {name for new in news for name in new.leaves.get(path, ())}
-        count, mu_product, _ = owners[path]
-        part.counts[path] = Count(np.array(count or step or 1))  # A slot shows at least one step.
-        if "mu_product" in wanted and "mu" in slots:
-            slots["mu_product"] = _held(np.full(slots["mu"].shape, mu_product, np.float32))
-        if "variance" in wanted and slots.keys() >= {"mu", "nu"}:
-            slots["variance"] = conversions.variance(slots.pop("nu"), slots["mu"])
-        if "v_row" in wanted and "v" in slots:
-            squares = slots.pop("v").stored.values
-            slots["v_row"], slots["v_col"] = (_held(squares.mean(i), _LAST_AXES) for i in (-1, -2))
-    return part
-
-
-def _held(x: Any, meaning: str | None = None) -> Held:
-    return Held(Stored(x, {}), x.shape, meaning)
-
-
-def _owners(saved: dict[str, _Saved], convert: Convert, report: Report) -> dict[str, _Saved]:
-    """For each leaf, a state like its parameter's. Converting arrays of labels tells which."""
-    examples = {own.kind: own for own in sorted(saved.values(), key=lambda own: own.step)}
-    kinds, labels = list(examples), {}
-    for name, own in saved.items():
-        like, label = next(iter(own.slots.values())), kinds.index(own.kind) + 1
-        if hasattr(like, "new_full"):
-            labels[name] = like.float().new_full(like.shape, label)
-        else:
-            labels[name] = np.full(like.shape, label, np.float32)
-    owners = {}
-    for path, x in _converted(convert, labels).items() if labels else ():
-        found = np.unique(x.astype(np.float32))
-        if not set(found.tolist()) <= set(range(len(kinds) + 1)):
+    def olds(news: list[Part], recipe: list[Part]) -> list[Part]:
+        steps = max((own.step for own in saved.values()), default=0)
+        if step is None and not steps and counters.has_schedule(recipe):
             raise ValueError(
-                f"convert changes the values at {trees.show(path)}, so it can't be applied to a "
-                "slot; leave only renaming, transposing, reshaping, splitting and joining in it."
+                "torch kept no step, so the schedule of tx would start again. Pass "
+                "step=scheduler.last_epoch."
             )
-        if np.count_nonzero(found) > 1:
-            report.add("took the largest of several parameters' counts", path)
-        if found[-1]:
-            owners[path] = examples[kinds[int(found[-1]) - 1]]
-    return owners
-
-
-class _Absent:
-    """Stands for a weight that has no state, through whatever `convert` does to it."""
-
-    def __getattr__(self, name: str) -> "_Absent":
-        if name.startswith("_") or name in ("dtype", "aval", "sharding", "weak_type"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Absent":
-        return self
-
-    __getitem__ = __array_function__ = __call__
-    __iter__ = None
-
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        return np.zeros((0, 0), np.float32)
-
-
-class _Weights(dict[str, Any]):
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        super().__init__(given)
-        self.missed: list[str] = []
-
-    def __missing__(self, name: str) -> _Absent:
-        self.missed.append(name)
-        return _Absent()
-
-
-def _converted(convert: Convert, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    weights = _Weights(given)
-    try:
-        paths, leaves, _ = trees.flatten(convert(weights))
-    except Exception as error:
-        if not (weights.missed or isinstance(error, KeyError)):
+        wanted = {path: _wanted(news, path) for path in leaves}
+        kept = _carried(saved, {name for slots in wanted.values() for name in slots}, afresh)
+        try:
+            owners, arrays = _by_leaf(kept, convert, leaves)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            if _may_be_trainers([group for group, _ in groups]):
+                raise ValueError(f"{error}{_TRAINERS_ORDER}") from error
             raise
-        raise ValueError(
-            f"convert needs {listed(weights.missed) or error}, for which the optimizer has no such "
-            "slot. Check names, or fill in zeros: lambda slot: convert({**zeros, **slot})."
-        ) from error
-    arrays = {
-        path: np.asarray(jax.device_get(x))
-        for path, x in zip(paths, leaves, strict=True)
-        if hasattr(x, "dtype")
+        for name in sorted(kept.keys() - {x for own in owners.values() for x in own}):
+            losses.add("convert leaves out parameters that have state", name)
+        part = Part("rule", steps=[np.array(steps)])
+        for path, own in arrays.items():
+            states = [kept[name] for name in owners[path]]
+            latest = max(states, key=lambda state: state.step)
+            part.leaves[path] = _slots(own, latest, wanted.get(path, {}), leaves.get(path))
+            part.counts[path] = np.array(latest.step or step or 1), 0  # A slot shows one step.
+            _note_losses(path, states, part.leaves[path], wanted.get(path, {}), losses)
+        return [part]
+
+    return filled(olds, tx, params, step, losses, patterns)
+
+
+def _wanted(news: list[Part], path: str) -> dict[str, LeafSlot]:
+    return {name: slot for part in news for name, slot in part.leaves.get(path, {}).items()}
+
+
+def _may_be_trainers(groups: list[Group]) -> bool:
+    named = any(any(state_dicts.saved_names(group)) for group in groups)
+    return len(groups) > 1 and groups[-1].get("weight_decay") == 0 and not named
+
+
+def _carried(saved: dict[str, Saved], wanted: set[str], afresh: Sequence[str]) -> dict[str, Saved]:
+    """The states to carry. A tensor that optx doesn't know must be wanted by name, or declined."""
+    kept = {}
+    for name, own in saved.items():
+        if name in afresh:
+            continue
+        if strange := sorted(own.unknown.keys() - wanted - set(afresh)):
+            raise ValueError(
+                f"The state of {name!r} has {listed(strange)}, which import_state can't read. If "
+                "that is 8-bit state, such as bitsandbytes', dequantize it to exp_avg and "
+                f"exp_avg_sq in PyTorch first. To go on without it, pass afresh={strange!r}."
+            )
+        if "z" in own.slots and not own.group.get("train_mode", True):
+            raise ValueError(
+                "The schedule-free optimizer was saved in eval mode, so the weights hold the mean "
+                "x, and optx trains y. Load both in PyTorch, call optimizer.train(), and take the "
+                "weights and the state_dict again."
+            )
+        if slots := own.slots | {k: x for k, x in own.unknown.items() if k not in afresh}:
+            kept[name] = own._replace(slots=slots)
+    return kept
+
+
+def _by_leaf(
+    saved: dict[str, Saved], convert: Convert, leaves: Mapping[str, Array]
+) -> tuple[dict[str, list[str]], dict[str, dict[str, np.ndarray]]]:
+    """For each leaf, the names of its parameters in torch, and its converted slots."""
+    owners = origins(convert, {name: next(iter(own.slots.values())) for name, own in saved.items()})
+    arrays: dict[str, dict[str, np.ndarray]] = {}
+    for slot in dict.fromkeys(slot for own in saved.values() for slot in own.slots):
+        given = {name: own.slots[slot] for name, own in saved.items() if slot in own.slots}
+        for path, x in converted(convert, given).items():
+            if not (names := [name for name in owners.get(path, ()) if name in given]):
+                continue  # Zeros that `convert` filled in.
+            if x.shape != np.shape(leaves.get(path, x)):
+                raise ValueError(
+                    f"The state that names gives to {listed(names)} has the shape {x.shape} at "
+                    f"{trees.show(path)}, where params has {np.shape(leaves[path])}. Check the "
+                    "order of names. To grow a leaf, import first and then call optx.migrate."
+                )
+            if x.itemsize < min(4, *(given[name].itemsize for name in names)):
+                raise ValueError(
+                    f"convert rounds the slots at {trees.show(path)} to {x.dtype}; leave the cast "
+                    "out of it, and cast params afterwards."
+                )
+            arrays.setdefault(path, {})[slot] = x
+    return owners, arrays
+
+
+def _slots(
+    arrays: Mapping[str, np.ndarray], saved: Saved, wanted: Mapping[str, LeafSlot], param: Array
+) -> dict[str, LeafSlot]:
+    """One leaf's slots, in the form that is `wanted` if they have it."""
+    slots = {name: LeafSlot.of(x) for name, x in arrays.items()}
+    if "mu_product" in wanted and "mu" in slots:
+        slots["mu_product"] = LeafSlot.of(np.full(slots["mu"].shape, saved.mu_product, np.float32))
+    if saved.rule and "variance" in saved.rule.slots and "variance" in wanted:
+        slots["variance"] = optax_states.variance(slots.pop("nu"), slots["mu"])
+    if "z" in slots and "eval_offset" in wanted:
+        slots["eval_offset"] = optax_states.eval_offset(
+            slots.pop("z"), param, saved.group["betas"][0]
+        )
+        for name, key in (("peak_rate", "lr_max"), ("weight_sum", "weight_sum")):
+            slots[name] = LeafSlot.of(np.float64(saved.group[key]))
+    for name, slot in slots.items():
+        declared, rule = saved.rule.slots.get(name, Slot()) if saved.rule else Slot(), saved.rule
+        is_own = name in saved.unknown or (declared.debiased_by and "betas" not in saved.group)
+        if is_own and name in wanted:  # Nothing but tx tells how it is corrected.
+            like = wanted[name]
+            declared, rule = (
+                dataclasses.replace(declared, debiased_by=like.declared.debiased_by),
+                like.rule,
+            )
+        slots[name] = dataclasses.replace(slot, declared=declared, rule=rule)
+    if "v" in slots and "v_row" in wanted and (factors := _factors(arrays["v"], wanted)):
+        del slots["v"]
+        slots |= factors
+    return slots
+
+
+def _factors(squares: np.ndarray, wanted: Mapping[str, LeafSlot]) -> dict[str, LeafSlot]:
+    """The factors that are `wanted` of Adafactor's `squares`, if it is their product."""
+    axes = {mean_over(axis): axis for axis in range(-squares.ndim, 0)}
+    over = {name: axes[wanted[name].declared.meaning or ""] for name in ("v_row", "v_col")}
+    squares = squares.astype(np.float64)
+    rows, columns = (squares.mean(axis, keepdims=True) for axis in over.values())
+    mean = rows.mean(over["v_col"], keepdims=True)
+    if not np.allclose(rows * columns, squares * mean, rtol=1e-2, atol=1e-37 * mean):
+        return {}
+    return {
+        name: dataclasses.replace(
+            LeafSlot.of(squares.mean(axis), wanted[name].declared), view=wanted[name].view
+        )
+        for name, axis in over.items()
     }
-    return {path: x for path, x in arrays.items() if x.size}
+
+
+def _note_losses(
+    path: str,
+    states: list[Saved],
+    slots: Mapping[str, LeafSlot],
+    wanted: Mapping[str, LeafSlot],
+    losses: Losses,
+) -> None:
+    if "v" in slots and "v_row" in wanted:
+        loss = "torch's Adafactor factors its last two axes, and in params' layout tx has others"
+        losses.add(loss, path)
+    if "z" in slots:
+        losses.add("The weight average of the schedule-free optimizer has no place in tx", path)
+    masses = [1 - max(x.group["betas"]) ** x.step for x in states if "betas" in x.group]
+    if masses and max(masses) > 1.01 * min(masses):
+        losses.add("convert joins parameters whose counts, and so bias corrections, differ", path)
