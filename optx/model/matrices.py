@@ -1,54 +1,69 @@
-"""Which leaves are matrices, and how to get the matrices out of a leaf and back."""
+"""The argument `matrices`, and which leaves are matrices when it has been taken into account."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from optx.arrays.numerics import is_inexact
 from optx.base import masks, trees
-from optx.model import heads, layers, stacks
-from optx.model.layers import Parameter
+from optx.base.types import Params, Tree
+from optx.model import by_names, stacks
+from optx.model.by_names import axes as named_axes
+from optx.model.by_names.leaves import Entry, Leaf, Model
+from optx.model.roles import Role, Roles, Shape
+from optx.model.stacks import Stacked
 from optx.model.views import IN, OUT, STACK, View
 
-Overrides: TypeAlias = Mapping[str, str | int]
-Shape: TypeAlias = tuple[int, ...]
+Choice: TypeAlias = str | int | tuple[str, int]
+Overrides: TypeAlias = Roles | Mapping[str, Choice]
+"""A model's roles, or treatments by pattern for the leaves whose names don't settle it."""
 
+UNEXPLAINED = "as asked"
+"""The `Role.reason` of a leaf of which the user said only that it is no hidden matrix."""
+
+_NO_MATRIX = ("adamw", "embedding", "head")
 _CHOICES = (
-    "'adamw' (not a matrix), 'matrix', a number of matrices that are fused along the outputs, or "
-    "one of the words in, out and stack for each axis, as in 'in out out'"
+    "'adamw', 'embedding' or 'head' for what is no hidden matrix, 'matrix', a number of matrices "
+    "that are fused along the outputs, one of the words in, out and stack for each axis, or those "
+    "words with such a number, as in ('in out', 3)"
 )
+_WORDS = {"embedding": "an embedding", "head": "the output head", "vector": "a vector"}
 
 
-class _Verdict(NamedTuple):
-    view: View | None
-    reason: str = ""
-
-
-def checked_overrides(matrices: Any) -> tuple[tuple[str, str | int], ...]:
-    """The argument `matrices` as hashable pairs."""
-    if matrices is None:
-        return ()
+def checked_overrides(matrices: Overrides | None) -> Roles | tuple[tuple[str, Choice], ...]:
+    """The argument `matrices` in a hashable form."""
+    if matrices is None or isinstance(matrices, Roles):
+        return matrices or ()
     if not isinstance(matrices, Mapping) or not all(isinstance(key, str) for key in matrices):
         raise TypeError(
-            f"matrices is {matrices!r}; map patterns to treatments, as in "
-            "{'*/head/kernel': 'adamw', '*/qkv/kernel': 3}."
+            f"matrices is {matrices!r}; pass the result of optx.read_model, or map patterns to "
+            "treatments, as in {'*/head/kernel': 'adamw', '*/qkv/kernel': 3}."
         )
-    for pattern, choice in matrices.items():
-        axes = set(choice.split()) if isinstance(choice, str) else set()
-        is_layout = axes - {STACK} == {IN, OUT}
-        if not (is_layout or choice in ("adamw", "matrix") or (type(choice) is int and choice > 0)):
-            raise ValueError(f"matrices gives {choice!r} for {pattern!r}; pass {_CHOICES}.")
-    return tuple(matrices.items())
+    return tuple((pattern, _checked(pattern, choice)) for pattern, choice in matrices.items())
+
+
+def _checked(pattern: str, choice: object) -> Choice:
+    def is_layout(x: object) -> bool:
+        return isinstance(x, str) and set(x.split()) - {STACK} == {IN, OUT}
+
+    match choice:
+        case str() if is_layout(choice) or choice in (*_NO_MATRIX, "matrix"):
+            return choice
+        case int() if choice > 0 and choice is not True:
+            return choice
+        case [str(axes), int(parts)] if is_layout(axes) and parts > 0:
+            return axes, parts
+    raise ValueError(f"matrices gives {choice!r} for {pattern!r}; pass {_CHOICES}.")
 
 
 def views(
-    params: Any,
+    params: Params,
     *,
-    stacked: masks.Patterns | None = None,
+    stacked: Stacked | None = None,
     matrices: Overrides | None = None,
     others: bool = True,
 ) -> list[View | None]:
@@ -59,51 +74,105 @@ def views(
 
     Args:
         params: The parameters.
-        stacked: The leaves whose first axis counts layers.
-        matrices: Treatments by pattern; the first pattern that matches a leaf decides.
+        stacked: The leaves that have an axis of layers.
+        matrices: The model's roles, or treatments by pattern, of which the first match decides.
         others: Whether there is another rule for what isn't a hidden matrix. If there is none,
             every floating-point leaf gets a view, and a vector is one row.
     """
-    return [treatment.view for treatment in _treatments(params, stacked, matrices, others)]
+    return list(map(_view, roles_of(params, stacked=stacked, matrices=matrices, others=others)))
 
 
 def describe(
-    params: Any,
+    params: Params,
     *,
-    stacked: masks.Patterns | None = None,
+    stacked: Stacked | None = None,
     matrices: Overrides | None = None,
     others: bool = True,
 ) -> list[str | None]:
     """In words, what `views` makes of each leaf; None for a leaf that isn't trained."""
-    texts: list[str | None] = []
-    treatments = _treatments(params, stacked, matrices, others)
-    for leaf, (view, reason) in zip(trees.flatten(params).leaves, treatments, strict=True):
-        if view is None:
-            texts.append(f"elementwise ({reason})" if reason else None)
-        else:
-            count, rows, columns = view.shape(np.shape(leaf))
-            texts.append(f"{count} {'matrix' if count == 1 else 'matrices'} of {rows} x {columns}")
-    return texts
+    roles = roles_of(params, stacked=stacked, matrices=matrices, others=others)
+    leaves = trees.flatten(params).leaves
+    return [role and _in_words(role, np.shape(x)) for role, x in zip(roles, leaves, strict=True)]
 
 
-def _treatments(
-    params: Any, stacked: masks.Patterns | None, matrices: Overrides | None, others: bool
-) -> tuple[_Verdict, ...]:
-    paths, values, _ = trees.flatten(params)
-    masked = trees.masked_paths(params)
-    overrides = dict(checked_overrides(matrices))
-    matched = masks.first_match("matrices", {key: key for key in overrides}, paths + masked)
-    masks.refuse_shadowed("matrices: the pattern", overrides, matched)
-    in_stack, model = [axis is not None for axis in stacks.layer_axes(stacked, params)], []
-    for path, x, is_stacked, owner in zip(paths, values, in_stack, _owners(params), strict=True):
-        shape = np.shape(x)[is_stacked:] if is_inexact(x) else None
-        model.append(Parameter(path, shape, is_stacked, owner))
-    model += [Parameter(path, None) for path in masked]
-    choices = tuple(None if key is None else overrides[key] for key in matched)
-    return _decide(tuple(model), choices, others)[: len(paths)]
+def _view(role: Role | None) -> View | None:
+    if role is None or role.kind != "hidden":
+        return None
+    return View(role.axes, role.parts if len(set(role.parts)) > 1 else len(role.parts) or 1)
 
 
-def _owners(tree: Any) -> list[str]:
+def _in_words(role: Role, shape: Shape) -> str:
+    view = _view(role)
+    if view is None:
+        return f"elementwise ({role.reason or _WORDS.get(role.kind, role.kind)})"
+    return " and ".join(
+        f"{count} {'matrix' if count == 1 else 'matrices'} of {rows} x {columns}"
+        for count, rows, columns in view.shapes(shape)
+    )
+
+
+def roles_of(
+    params: Params,
+    *,
+    stacked: Stacked | None = None,
+    matrices: Overrides | None = None,
+    others: bool = True,
+) -> list[Role | None]:
+    """The role of each floating-point leaf of `params`. The arguments are those of `views`."""
+    paths, leaves, _ = trees.flatten(params)
+    layers = stacks.layer_axes(stacked, params)
+    shapes = [np.shape(x) if is_inexact(x) else None for x in leaves]
+    if isinstance(matrices, Roles):
+        read = zip(
+            stacks.looked_up("matrices", matrices, params), paths, shapes, layers, strict=True
+        )
+        return [
+            role and _as_read(role, path, shape or (), axis, others)
+            for role, path, shape, axis in read
+        ]
+
+    masked, overrides = trees.masked_paths(params), dict(checked_overrides(matrices))
+    keys = masks.first_match("matrices", {key: key for key in overrides}, paths + masked)
+    masks.refuse_shadowed("matrices: the pattern", overrides, keys)
+    entries = [
+        Entry(path, shape and _without(shape, axis), axis is not None, owner)
+        for path, shape, axis, owner in zip(paths, shapes, layers, _owners(params), strict=True)
+    ]
+    entries += [Entry(path, None) for path in masked]
+    roles = _decide(tuple(entries), tuple(overrides.get(key) for key in keys), others)
+    return [role and _with_layers(role, axis) for role, axis in zip(roles, layers, strict=False)]
+
+
+def _as_read(role: Role, path: str, shape: Shape, layers: int | None, others: bool) -> Role:
+    if layers not in (None, role.layers) and role.axes and role.axes[layers or 0] != STACK:
+        raise ValueError(
+            f"stacked has the layers of {trees.show(path)} on axis {layers}, but matrices has it "
+            f"as {role}; leave stacked out, since the roles say which leaves are stacks."
+        )
+    if others or role.kind == "hidden":
+        return role
+    if OUT in role.axes:
+        return dataclasses.replace(role, kind="hidden")
+    return _with_layers(Role("hidden", _as_rows(_without(shape, role.layers))), role.layers)
+
+
+def _as_rows(shape: Shape) -> tuple[str, ...]:
+    return (*[IN] * (len(shape) - 1), OUT)[: len(shape)]
+
+
+def _without(shape: Shape, axis: int | None) -> Shape:
+    return shape if axis is None else shape[:axis] + shape[axis + 1 :]
+
+
+def _with_layers(role: Role, axis: int | None) -> Role:
+    if axis is None or not (role.axes or role.kind == "hidden"):
+        return dataclasses.replace(role, layers=axis)
+    return dataclasses.replace(
+        role, axes=(*role.axes[:axis], STACK, *role.axes[axis:]), layers=axis
+    )
+
+
+def _owners(tree: Tree) -> list[str]:
     """For each leaf, the classes from `equinox.nn` of the node that holds it."""
     if trees.is_leaf(tree) or jax.tree_util.all_leaves([tree]):
         return [""]
@@ -117,92 +186,82 @@ def _owners(tree: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _decide(
-    model: tuple[Parameter, ...], choices: tuple[str | int | None, ...], others: bool
-) -> tuple[_Verdict, ...]:
-    chosen = {leaf.path for leaf, choice in zip(model, choices, strict=True) if choice}
-    kinds = _elementwise_kinds(model, chosen) if others else {}
-    treatments = []
-    for leaf, choice in zip(model, choices, strict=True):
-        if leaf.shape is None:
-            treatments.append(_Verdict(None))
-        elif choice == "adamw" and not others:
-            raise ValueError(
-                f"matrices gives 'adamw' for {trees.show(leaf.path)}, but this rule takes only "
-                "matrices; give the Rule an `otherwise`, or put the leaf in another group."
-            )
-        elif choice == "adamw":
-            treatments.append(_Verdict(None, "as asked"))
-        elif choice is None and leaf.path in kinds:
-            treatments.append(_Verdict(None, kinds[leaf.path]))
-        else:
-            treatments.append(_Verdict(_view(leaf, choice, model)))
-    return tuple(treatments)
+    entries: tuple[Entry, ...], choices: tuple[Choice | None, ...], others: bool
+) -> Sequence[Role | None]:
+    """The role of one layer of each leaf, from the user's choice or else from the names."""
+    model = Model(entries)
+    given = {x: choice for x, choice in zip(model.leaves, choices, strict=True) if choice}
+    roles = {x.path: by_names.role_of(x, model) for x in model.leaves}
+    trained = [x for x in model.leaves if x.shape is not None]
+    chosen = {}
+    for leaf in trained:
+        choice = given.get(leaf) or (None if others else "matrix")
+        if isinstance(choice, str) and choice in _NO_MATRIX:
+            chosen[leaf.path] = _no_matrix(leaf, roles[leaf.path], choice, model, others)
+        elif choice:
+            chosen[leaf.path] = _matrix(leaf, roles[leaf.path], choice, model)
+    if others:
+        # A choice adds to what the names show: a layer on AdamW still takes others' outputs.
+        roles |= {path: x for path, x in chosen.items() if roles[path].kind in ("unsure", "other")}
+        roles |= by_names.outer_layers(model, roles, {x.path for x in given})
+    for path, role in chosen.items():
+        is_explained = role.reason == UNEXPLAINED and roles[path].kind in _WORDS
+        roles[path] = dataclasses.replace(roles[path], reason=UNEXPLAINED) if is_explained else role
+    for leaf in trained:
+        if roles[leaf.path].kind == "unsure":
+            raise _refusal(roles[leaf.path].reason)
+    return [None if x.shape is None else roles[x.path] for x in model.leaves]
 
 
-def _elementwise_kinds(model: Sequence[Parameter], chosen: set[str]) -> dict[str, str]:
-    """The paths of the leaves that aren't hidden matrices, with what they are."""
-    kinds = {x.path: kind for x in model if (kind := layers.elementwise_kind(x))}
-    maps = [x for x in model if x.path not in kinds]
-    found = heads.named_heads(maps)
-    if not found:
-        seen = [x for x in model if x.shape and 0 not in x.shape]
-        tables = [x.shape or () for x in seen if kinds.get(x.path) == "an embedding"]
-        linear = [layer for x in seen if x.path not in kinds and (layer := _linear(x, model))]
-        unseen = [x for x in maps if x.shape is None and x.name in ("kernel", "weight")]
-        certain, doubtful = heads.unnamed_heads(linear, tables, unseen)
-        if doubtful and chosen.isdisjoint(doubtful):
-            raise ValueError(
-                f"Names and shapes don't tell whether any of {', '.join(map(repr, doubtful))} is "
-                f"the output head. Pass matrices={{{doubtful[-1]!r}: 'adamw'}} with each one that "
-                "is, or 'matrix' in place of 'adamw' if none is."
-            )
-        found = list(certain)
-    return kinds | dict.fromkeys(found, "the output head")
+def _no_matrix(leaf: Leaf, named: Role, choice: str, model: Model, others: bool) -> Role:
+    if not others:
+        raise ValueError(
+            f"matrices gives {choice!r} for {trees.show(leaf.path)}, but this rule takes only "
+            "matrices; give the Rule an `otherwise`, or put the leaf in another group."
+        )
+    if named.kind == "vector" or (choice == "adamw" and named.kind in _WORDS):
+        return dataclasses.replace(named, reason=UNEXPLAINED)
+    if choice != "adamw":
+        return Role(choice, named.axes if choice == "head" and leaf.is_kernel else ())
+    # A table that is named `weight` has its axes the other way around from a layer.
+    is_layer = leaf.is_kernel and (leaf.name != "weight" or leaf.owner or model.bias(leaf))
+    return Role("other", named.axes if is_layer else (), reason=UNEXPLAINED)
 
 
-def _linear(leaf: Parameter, model: Sequence[Parameter]) -> heads.Linear | None:
-    axes, shape = layers.axes_of(leaf, model), leaf.shape or ()
-    if axes is None:
-        return None
-    inputs, outputs = ([n for n, a in zip(shape, axes, strict=True) if a == b] for b in (IN, OUT))
-    if len(inputs) > 1 and not layers.in_attention(leaf):
-        channels = inputs[0] if leaf.outputs_first else inputs[-1]
-        return heads.Linear(leaf, channels, math.prod(outputs), convolution=True)
-    return heads.Linear(leaf, math.prod(inputs), math.prod(outputs), convolution=False)
-
-
-def _view(leaf: Parameter, choice: str | int | None, model: Sequence[Parameter]) -> View:
+def _matrix(leaf: Leaf, named: Role, choice: Choice, model: Model) -> Role:
     shape = leaf.shape or ()
     where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
-    if isinstance(choice, str) and choice != "matrix":
-        axes: tuple[str, ...] | None = tuple(choice.split())
-    elif len(shape) > 2 and layers.elementwise_kind(leaf):  # Such as positions of (1, T, d).
-        axes = (IN,) * (len(shape) - 1) + (OUT,)
+    words, parts = choice if isinstance(choice, tuple) else ("matrix", choice)
+    if isinstance(parts, str):
+        words, parts = parts, 1
+    if words != "matrix":
+        axes = tuple(words.split())
+    elif len(shape) > 2 and named.kind in ("embedding", "vector") and not leaf.is_kernel:
+        axes = _as_rows(shape)  # Such as positions of (1, T, d).
+    elif (found := named_axes.axes_of(leaf, model)) is None:
+        raise _refusal(named_axes.question(leaf))
     else:
-        axes = layers.axes_of(leaf, model)
-    if axes is None:
-        raise ValueError(_unsettled(leaf, where, model))
+        axes = named_axes.of_fused(leaf, model, found, parts)
     if len(axes) != len(shape):
         raise ValueError(
             f"matrices gives {choice!r} for {where}, which has the shape {shape}; give one word "
             "for each axis."
         )
-    parts = choice if isinstance(choice, int) else 1
-    if parts > 1 and (not shape or shape[axes.index(OUT)] % parts):
+    if parts == 1:
+        return Role("hidden", axes)
+    outputs = shape[axes.index(OUT)] if shape else 0
+    if not outputs or outputs % parts:
         raise ValueError(
             f"matrices splits {where} in {parts}, which doesn't divide the outputs of its shape "
             f"{shape}; pass a number that does."
         )
-    return View((STACK,) * leaf.stacked + axes, parts)
+    return Role("hidden", axes, (outputs // parts,) * parts)
 
 
-def _unsettled(leaf: Parameter, where: str, model: Sequence[Parameter]) -> str:
-    rank = len(leaf.shape or ())
-    layout = " ".join([STACK] * (rank - 2) + [IN, OUT])
-    pattern, _ = layers.stack_around(leaf, model)
-    stack = f"If its first axis counts layers or experts, pass stacked={pattern!r}. Otherwise pass"
-    return (
-        f"The path and the shape {leaf.shape} don't tell which matrices are in {where}. "
-        f"{'Pass' if leaf.stacked else stack} matrices={{{leaf.path!r}: {layout!r}}}, with in, out "
-        "or stack for each axis, or with 'adamw' if it holds no matrix."
+def _refusal(question: str) -> ValueError:
+    return ValueError(
+        f"Names and shapes don't tell {question}. Pass matrices=optx.read_model(fn, params, "
+        "*inputs), which sees what the model does with each leaf. Without the model, name the "
+        "axis of any scanned layers with `stacked`, and give the leaf's treatment in `matrices`, "
+        "as docs/matrices.md describes."
     )

@@ -9,7 +9,9 @@ import optax
 import pytest
 from flax import nnx
 
+import optx
 from optx.base import trees
+from optx.model import stacks
 from optx.model.matrices import describe, views
 from optx.model.views import View
 
@@ -88,7 +90,7 @@ def test_scanned_layers_must_be_declared(bias):
 
     params = language_model(body, 64)
     assert found(params, stacked="*/layers/*") == block_matrices("layers/", 3)
-    with pytest.raises(ValueError, match=r"Dense_0/kernel.*stacked='params/layers/\*'"):
+    with pytest.raises(ValueError, match=r"Dense_0/kernel.*read_model.*stacked"):
         views(params)
 
 
@@ -97,8 +99,8 @@ def test_linen_convolutions_and_perceptrons():
         x = nn.Conv(8, (3, 3), name="second")(nn.Conv(4, (5, 3))(x)).reshape(1, -1)
         return nn.Dense(4)(nn.Dense(12)(x))
 
-    assert found(linen(network, 1, 2, 2, 1)) == {
-        "Conv_0/kernel": (1, 15, 4),
+    assert found(linen(network, 1, 2, 2, 3)) == {
+        "Conv_0/kernel": (1, 45, 4),
         "second/kernel": (1, 36, 8),
         "Dense_1/kernel": (1, 32, 12),  # The outer layer is built first, so Dense_0 is the head.
     }
@@ -139,7 +141,7 @@ def test_equinox_layers_are_known_by_their_types():
         "e/weight": (3, 16, 16),
         "f/layers/0/weight": (1, 24, 16),
     }
-    with pytest.raises(ValueError, match=r"stacked='e/\*'"):
+    with pytest.raises(ValueError, match=r"'e/weight'.*stacked"):
         views(params)
 
 
@@ -165,7 +167,7 @@ def test_plain_trees():
     ],
 )
 def test_what_is_unsettled_is_refused_until_the_user_says(tree):
-    with pytest.raises(ValueError, match=r"don't tell.*matrices=\{"):
+    with pytest.raises(ValueError, match=r"don't tell.*read_model"):
         views(tree)
     assert found(tree, matrices={"*": "adamw"}) == {}
 
@@ -198,7 +200,10 @@ def test_overrides():
         ({"matrices": {"w": 3}}, "doesn't divide"),
         ({"matrices": {"v": 2}}, "matches no leaf"),
         ({"matrices": {"w": "adamw"}, "others": False}, "otherwise"),
+        ({"matrices": {"w": ("adamw", 2)}}, r"gives \('adamw', 2\)"),
         ({"stacked": "*"}, "scalar 's'"),
+        ({"stacked": {"w": 2}}, r"axis 2 for 'w'.*\(3, 4\)"),
+        ({"stacked": {"w": "1"}}, "map each pattern to the axis"),
     ],
 )
 def test_bad_overrides(arguments, message):
@@ -229,3 +234,60 @@ def test_a_model_named_classifier_is_not_all_head():
     model = {"Classifier_0": kernels(Dense_0=(8, 16), Dense_1=(16, 16), Dense_2=(16, 3))}
     assert list(found(model)) == ["Classifier_0/Dense_0/kernel", "Classifier_0/Dense_1/kernel"]
     assert not found(kernels(classifier=(16, 3)))
+
+
+def test_each_stack_has_its_own_length_and_axis():
+    model = {"encoder": {"layers": {"w": (2, 4, 5)}}, "decoder": {"layers": {"w": (3, 4, 5)}}}
+    expected = {"decoder/layers/w": (3, 4, 5), "encoder/layers/w": (2, 4, 5)}
+    assert found(shaped(model), stacked="*/layers/*") == expected
+    assert found(shaped(model), stacked=["encoder/*", "decoder/*"]) == expected
+    by_axis = found(shaped(model), stacked={"encoder/*": -1, "*": 1})
+    assert by_axis == {"decoder/layers/w": (4, 3, 5), "encoder/layers/w": (5, 2, 4)}
+    with pytest.raises(ValueError, match="3 layers in 'decoder/layers/w' but 2 in"):
+        views(shaped(model), stacked="*")
+
+
+def test_a_leaf_that_the_user_settles_takes_the_outputs_before_it():
+    tree = kernels(a=(4, 8), b=(8, 6)) | shaped({"c": (6, 2, 5)})
+    assert len(found(tree, matrices={"c": "in out out"})) == 3
+    assert list(found(kernels(a=(4, 8), b=(8, 6), embedding=(6, 3)))) == ["a/kernel", "b/kernel"]
+
+
+SHAPES = {"a": (9, 4), "b": (4, 3, 8), "c": (3, 4), "d": (4, 9), "e": (2, 2)}
+ROLES = optx.Roles(
+    {
+        "a": optx.Role("hidden", "in out"),
+        "b": optx.Role("hidden", "in stack out", parts=(4, 2, 2), layers=1),
+        "c": optx.Role("vector", layers=0),
+        "d": optx.Role("head", "in out"),
+        "e": optx.Role("unsure", reason="it enters a Pallas kernel"),
+    },
+    SHAPES,
+)
+
+
+def test_roles_decide_whatever_the_names():
+    params = shaped(SHAPES) | {"e": None}  # As in a group that hasn't the unsure leaf.
+    assert describe(params, matrices=ROLES) == [
+        "1 matrix of 9 x 4",
+        "3 matrices of 4 x 4 and 6 matrices of 4 x 2",
+        "elementwise (a vector)",
+        "elementwise (the output head)",
+        None,
+    ]
+    rows = describe(params, matrices=ROLES, others=False)
+    assert rows[2:4] == ["3 matrices of 1 x 4", "1 matrix of 4 x 9"]
+    assert stacks.layer_axes(ROLES, params) == [None, 1, 0, None, None]
+
+
+@pytest.mark.parametrize("argument", ["matrices", "stacked"])
+def test_roles_refuse_unsure_and_unknown_leaves(argument):
+    with pytest.raises(ValueError, match=r"'e'.*Pallas.*override"):
+        views(shaped(SHAPES), **{argument: ROLES})
+    with pytest.raises(ValueError, match=f"{argument} has no role for 'params/a'"):
+        views({"params": shaped(SHAPES)}, **{argument: ROLES})
+
+
+def test_a_stack_that_contradicts_the_roles_is_refused():
+    with pytest.raises(ValueError, match="leave stacked out"):
+        views(shaped({"b": SHAPES["b"]}), stacked="b", matrices=ROLES)

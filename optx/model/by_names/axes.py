@@ -1,0 +1,204 @@
+"""Tell which axes of a linear map count its inputs, its outputs and separate matrices."""
+
+import re
+from typing import TypeAlias
+
+from optx.base import trees
+from optx.model.by_names.leaves import (
+    CONVOLUTION,
+    FUSED,
+    HEAD,
+    INTO_HEADS,
+    OUT_OF_HEADS,
+    Leaf,
+    Model,
+    words,
+)
+from optx.model.roles import Shape
+from optx.model.views import IN, OUT, STACK
+
+Axes: TypeAlias = tuple[str, ...]
+
+_GATED = frozenset({"gate", "gating", "glu", "wi"})
+_FROM_THE_WIDTH = INTO_HEADS | FUSED | HEAD | _GATED | {"up"}
+_INTO_THE_WIDTH = OUT_OF_HEADS | {"down", "vec"}
+
+
+def question(leaf: Leaf) -> str:
+    """What is open about a leaf for which `axes_of` gives None."""
+    where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
+    return f"which matrices are in {where}, of shape {leaf.shape}"
+
+
+def axes_of(leaf: Leaf, model: Model) -> Axes | None:
+    """What each axis of one layer of `leaf` counts, or None if nothing settles it."""
+    shape, bias = leaf.shape or (), model.bias_shape(leaf)
+    if len(shape) < 2:
+        return (OUT,) * len(shape)
+    if len(shape) == 2:
+        return _matrix(leaf, model)
+    if len(bias) == 1:
+        return _convolution(leaf, bias[0])
+    if leaf.owner and (spatial := re.search(r"Conv(?:Transpose)?(\d)d", leaf.owner)):
+        return _convolution(leaf) if len(shape) == int(spatial[1]) + 2 else None
+    # Weight normalization keeps a convolution's kernel under a name of its own.
+    around = leaf.label | words(leaf.owner if leaf.is_kernel else "".join(leaf.module[-1:]))
+    is_convolution = bool(around & CONVOLUTION)
+    is_expert = words(leaf.path) & {"expert", "experts", "moe"} and not leaf.in_attention
+    if is_expert and not is_convolution:
+        return _experts(leaf, model)
+    if len(shape) == 3 and bias == shape[1:] and bias[0] != shape[0] and not _is_torch_like(leaf):
+        return IN, OUT, OUT
+    if _looks_stacked(leaf, model):
+        return None
+    if is_convolution:
+        return _convolution(leaf)
+    if found := _as_in_flax_attention(leaf, model) or _by_the_width(leaf, model):
+        return found
+    window = shape[2:] if _is_torch_like(leaf) else shape[:-2]
+    is_square = len(window) > 1 and len(set(window)) == 1
+    return _convolution(leaf) if is_square and not leaf.in_attention else None
+
+
+def _is_torch_like(leaf: Leaf) -> bool:
+    """Whether its name is one that comes with the outputs first, as in torch and Equinox."""
+    return leaf.name.startswith("weight") or leaf.name.endswith("_weight")
+
+
+def _matrix(leaf: Leaf, model: Model) -> Axes:
+    """The order of the last two axes: by the bias, by the model's width, or else by convention."""
+    first, last = (leaf.shape or ())[-2:]
+    bias, widths = model.bias_shape(leaf), model.table_widths
+    outputs_first = _is_torch_like(leaf)
+    has_direction = not leaf.is_kernel and leaf.label & (_FROM_THE_WIDTH | _INTO_THE_WIDTH)
+    if first != last and bias in ((first,), (last,)):
+        outputs_first = bias == (first,)
+    elif has_direction and (first in widths) != (last in widths):
+        outputs_first = (last in widths) == bool(leaf.label & _FROM_THE_WIDTH)
+    return (OUT, IN) if outputs_first else (IN, OUT)
+
+
+def _convolution(leaf: Leaf, outputs: int | None = None) -> Axes | None:
+    """One axis of outputs, with a window and channels as inputs. A bias shows the `outputs`."""
+    shape = leaf.shape or ()
+    rank = len(shape)
+    usual, swapped = (0, 1) if _is_torch_like(leaf) else (rank - 1, rank - 2)
+    fitting = [axis for axis in (usual, swapped) if outputs in (None, shape[axis])]
+    window = [size for axis, size in enumerate(shape) if axis not in (usual, swapped)]
+    # torch, Keras and Haiku swap the channels of a transposed convolution; Flax and Equinox don't.
+    is_transposed = leaf.label & {"transpose", "deconv", "upconv"} and not leaf.owner
+    may_be_swapped = is_transposed and (_is_torch_like(leaf) or "_transpose" in leaf.path)
+    may_be_reversed = not outputs and max(window) > max(shape[usual], shape[swapped])
+    if not fitting or (len(fitting) > 1 and may_be_swapped) or may_be_reversed:
+        return None
+    return tuple(OUT if axis == fitting[0] else IN for axis in range(rank))
+
+
+def _experts(leaf: Leaf, model: Model) -> Axes | None:
+    """Matrices on the last two axes, if the first is the one that the module's layers share."""
+    shape = leaf.shape or ()
+    shapes = [x.shape or () for x in model.beside(leaf) if len(x.shape or ()) > 2]
+    if any(other[0] != shape[0] for other in shapes) or (len(shape) > 3 and shape[-2] <= 2):
+        return None
+    if len(shape) == 3 and shape[0] > shape[1] < shape[2] and _looks_stacked(leaf, model, (1,)):
+        return None
+    return (STACK,) * (len(shape) - 2) + _matrix(leaf, model)
+
+
+def _looks_stacked(leaf: Leaf, model: Model, axes: tuple[int, ...] = (0, 1)) -> bool:
+    """Whether `leaf` seems to have an axis of layers that nobody declared.
+
+    Mapping a module gives every leaf in it that axis, biases and gains included.
+    """
+    if "linear" in words(leaf.owner):
+        return True
+    if not leaf.stacked and words(leaf.path) & {"scan", "scanned", "vmap"}:
+        return True
+    for axis in axes:
+        layers = (leaf.shape or ())[axis]
+        for length in reversed(range(len(leaf.names) if layers > 1 else 0)):
+            inside = model.inside(leaf.names[:length])
+            if not all(x.shape and len(x.shape) > 1 and x.shape[axis] == layers for x in inside):
+                break
+            if any(x.name in ("bias", "b") or x.is_gain for x in inside):
+                return True
+    return False
+
+
+def _as_in_flax_attention(leaf: Leaf, model: Model) -> Axes | None:
+    """(width, heads, size) into the heads, and (heads, size, width) out of them."""
+    shape = leaf.shape or ()
+    if leaf.label & FUSED and len(shape) == 4 and shape[1] in (2, 3) and shape[0] > shape[2]:
+        return IN, STACK, OUT, OUT
+    if len(shape) != 3 or _is_torch_like(leaf):
+        return None
+    first, middle, last = shape
+    beside = [(x.label, x.shape) for x in model.beside(leaf) if x.shape and len(x.shape) == 3]
+    is_into, is_out = leaf.label & INTO_HEADS, leaf.label & OUT_OF_HEADS
+    opposites = [
+        other for label, other in beside if label & (OUT_OF_HEADS if is_into else INTO_HEADS)
+    ]
+    # Each takes two of three signs: its name, an opposite that fits, and heads that fill the width.
+    alone = bool(is_into or is_out) and not opposites
+    if not is_out and first > middle:
+        fits, fills = any(_fit(shape, other) for _, other in beside), first == middle * last
+        if (fits and (is_into or fills)) or (fills and alone):
+            return IN, OUT, OUT
+    if not is_into:
+        fits, fills = any(_fit(other, shape) for _, other in beside), first * middle == last
+        if (fits and (is_out or fills)) or (fills and alone):
+            return IN, IN, OUT
+    return None
+
+
+def _fit(into: Shape, out: Shape) -> bool:
+    """Whether two kernels agree on their heads. Layers would be the same axis of both."""
+    width, heads, size = into
+    same_heads = size == out[1] or heads == out[0] != out[1]
+    return width > heads and width != out[0] and out[0] % max(heads, 1) == 0 and same_heads
+
+
+def _by_the_width(leaf: Leaf, model: Model) -> Axes | None:
+    """A projection of attention or of a gated unit, one of whose axes is its block's width."""
+    shape, label, width = leaf.shape or (), leaf.label, _width_around(leaf, model)
+    if width is None or shape.count(width) != 1:
+        return None
+    rest = [axis for axis, size in enumerate(shape) if size != width]
+    if not leaf.in_attention:
+        parts = 2 if label & _GATED and len(shape) == 3 else 0
+    elif len(shape) == 4 and (label & FUSED or label == {"c", "attn"}):
+        parts = 2 if "kv" in label else 3
+    elif label & (INTO_HEADS | FUSED):
+        parts = 1 if len(shape) == 3 or _is_torch_like(leaf) else 0
+    elif label & (_INTO_THE_WIDTH | {"proj"}) and len(shape) == 3:
+        return tuple(OUT if size == width else IN for size in shape)
+    else:
+        parts = int(any(x.label & INTO_HEADS and x.shape == shape for x in model.beside(leaf)))
+    if not parts or (parts > 1 and shape[rest[0]] != parts):
+        return None
+    fused = rest[0] if parts > 1 else None
+    return tuple(STACK if i == fused else OUT if i in rest else IN for i in range(len(shape)))
+
+
+def _width_around(leaf: Leaf, model: Model) -> int | None:
+    """The size of the norms of the block that holds `leaf`, which also show that it is no stack."""
+    own = model.inside(leaf.module)
+    block = model.inside(leaf.module[:-1]) if len(leaf.module) > 1 or not model.table_widths else []
+    for leaves in [x for x in block if x not in own], own:  # Its own norms may be of each head.
+        gains = {(x.shape or (), x.stacked) for x in leaves if x.is_gain and x.shape}
+        if any(len(shape) > 1 or stacked != leaf.stacked for shape, stacked in gains):
+            return None
+        if sizes := {shape[0] for shape, _ in gains} & set(leaf.shape or ()):
+            return max(sizes)
+    return None
+
+
+def of_fused(leaf: Leaf, model: Model, axes: Axes, parts: int) -> Axes:
+    """The `axes` of a leaf that the user says has `parts` side by side along its outputs.
+
+    GPT-2 keeps its weights with the inputs first. Without the bias, three squares give that away.
+    """
+    if len(axes) != 2 or parts < 3 or model.bias_shape(leaf):
+        return axes
+    sizes = dict(zip(axes, leaf.shape or (), strict=True))
+    return axes[::-1] if sizes[IN] == parts * sizes[OUT] else axes

@@ -1,0 +1,143 @@
+"""Find a model's output layers: by name, by a table's length, or as the layers that feed none."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from optx.model.by_names.leaves import FUSED, HEAD, INTO_HEADS, PROJECTION, Model, Names, words
+from optx.model.by_names.network import Layer, Network, is_chain
+from optx.model.roles import Role
+
+
+class Heads(NamedTuple):
+    """The output layers, and the layers that may or may not be hidden matrices."""
+
+    certain: Sequence[Layer] = ()
+    doubtful: Sequence[Layer] = ()
+
+
+def find(model: Model, roles: Mapping[str, Role]) -> Heads:
+    """The output layers among the leaves that have been taken for hidden matrices so far."""
+    net = Network(model, roles)
+    known = [x for x in net.layers if _is_named(x, net)]
+    ends = [x for x in net.loose_ends() if x not in known and _is_attached(x, net)]
+    kinds = {role.kind for role in roles.values()}
+    elsewhere = "head" in kinds or any(x.label & HEAD for x in net.unseen)
+    if not (known or elsewhere):
+        onto_rows = [x for x in ends if any(x.outputs == shape[0] for shape in net.tables)]
+        heads = Heads(onto_rows) if onto_rows else _onto_a_hidden_width(net)
+        if heads.doubtful:
+            return heads
+        known, ends = list(heads.certain), [x for x in ends if x not in heads.certain]
+    if tables := [x for x in ends if _may_be_table(x, net)]:
+        return Heads(known, tables)
+
+    dense = [x for x in ends if not x.convolution]
+    plain = [x for x in dense if _feeds_nothing(x, dense, net)]
+    if known or elsewhere:
+        return Heads(known + plain)
+    if len(dense) == 1 and not net.has_table and not _may_be_halved(dense[0], net):
+        return Heads(dense)  # The outputs come from somewhere.
+    if dense:
+        return Heads(plain, [x for x in dense if x not in plain])
+    if ends:
+        return Heads(ends) if len(ends) == 1 else Heads(doubtful=ends)
+    return _end_of_a_loop(net)
+
+
+def _is_named(layer: Layer, net: Network) -> bool:
+    """Whether it is called a head, or is the last layer of a module that is."""
+    leaf, names, series = layer.leaf, net.names(layer), net.series(layer)
+    if leaf.in_attention:
+        return False
+    own = leaf.label - {"layer", "conv", "proj", "linear", "dense", "fc"}
+    if len(names) == 1 and layer == series[-1] and own in ({"output"}, {"final"}, {"out"}):
+        # An `out` may also be that of the model's only block.
+        has_keys = any(x.label & (INTO_HEADS | FUSED) for x in net.model.beside(leaf))
+        return own != {"out"} or (net.model.has_layers and not has_keys and not net.has_table)
+    named = [i for i, name in enumerate(names) if words(name) & HEAD and "pre" not in words(name)]
+    if not named:
+        return False
+    module = names[: named[0] + 1]
+    if net.repeats(layer):
+        in_block = _is_numbered(module[:-1]) or (leaf.stacked and len(module) > 1)
+        return not in_block and not any(layer.fits(x) for x in net.layers if x != layer)
+    before = series[: series.index(layer) + 1]
+    inside = (x for x in net.layers if net.names(x)[: len(module)] == module)
+    return not any(layer.fits(x) for x in inside if x not in before)
+
+
+def _is_attached(end: Layer, net: Network) -> bool:
+    return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > 8 * end.inputs)
+
+
+def _may_be_table(end: Layer, net: Network) -> bool:
+    """Whether it might be an embedding, which torch names as it does a layer with no bias."""
+    leaf = end.leaf
+    is_bare = leaf.name == "weight" and not leaf.owner and net.model.bias(leaf) is None
+    return is_bare and end.widens and not leaf.label & PROJECTION and not net.ends_chain(end)
+
+
+def _may_be_halved(end: Layer, net: Network) -> bool:
+    """Whether it might give the mean and the deviation of another module's inputs."""
+    others = (x for x in net.layers if x.leaf.module != end.leaf.module)
+    return any(2 * x.inputs == end.outputs and not net.has_source(x) for x in others)
+
+
+def _feeds_nothing(end: Layer, ends: Sequence[Layer], net: Network) -> bool:
+    """Whether nothing suggests that the outputs of `end` are cut up, joined or attended to."""
+    twins = [x for x in ends if x[1:] == end[1:] and x.leaf.module == end.leaf.module]
+    unfed = {x.inputs for x in net.layers if not x.convolution and not net.is_fed(x)}
+    takes_data = not net.has_table and not any(x.convolution for x in net.layers)
+    doubts = (
+        len(twins) > 1,  # Keys and values, or a mean and a deviation.
+        end.widens and (net.has_table or end.outputs % end.inputs == 0),  # Fused parts.
+        len(unfed) > takes_data and max(unfed) > end.outputs,  # A concatenation.
+        net.has_table and _is_numbered(net.names(end)[:-1]) and not net.ends_chain(end),
+        _may_be_halved(end, net),
+    )
+    return end.outputs == 1 or not any(doubts)
+
+
+def _onto_a_hidden_width(net: Network) -> Heads:
+    """The head among layers that are shaped like a table whose length is also a hidden width."""
+    for table in net.tables:
+        shaped = [x for x in net.free if (x.outputs, x.inputs) == table and not x.convolution]
+        if not shaped:
+            continue
+        depth = min(len(net.names(x)) for x in shaped)
+        *_, last = shaped = [x for x in shaped if len(net.names(x)) == depth]
+        series = net.series(last)
+        beside = (x for x in net.layers if x != last and x.leaf.module == last.leaf.module)
+        takers = [x for x in beside if last.fits(x)]
+        comes_last = len(series) > 1 and last == series[-1]
+        if last.inputs == last.outputs:  # It fits most layers' inputs, which proves nothing.
+            if not takers or comes_last or last.leaf.label == {"out"}:
+                return Heads([last])
+            if len(series) == 1:
+                return Heads(doubtful=shaped)
+        elif len(shaped) > len(takers):  # Otherwise each feeds a layer, and the head is tied.
+            return Heads([last]) if len(shaped) == 1 or comes_last else Heads(doubtful=shaped)
+    return Heads()
+
+
+def _end_of_a_loop(net: Network) -> Heads:
+    """The head where every layer fits another, and there is no table for a head to be tied to."""
+    layers = net.layers
+    if net.has_table or net.unseen or any(x.leaf.stacked for x in layers):
+        return Heads()
+    # Of nested calls, linen numbers the outermost first.
+    orders = [order for order in (layers, layers[::-1]) if is_chain(order)]
+    if orders:
+        last = orders[0][-1]
+        if not net.may_have_bias(last) and (last.inputs == last.outputs or not last.leaf.label):
+            return Heads()  # Just some arrays.
+        return Heads(doubtful=layers) if len(orders) > 1 and last.widens else Heads([last])
+    ends = [x for first, *_, x in net.chains if x.outputs not in (x.inputs, first.inputs)]
+    ends = [x for x in ends if x in net.free]
+    decoders = [x for x in ends if "decoder" in words(x.leaf.path)]
+    return Heads(decoders) if len(decoders) == 1 else Heads(doubtful=ends)
+
+
+def _is_numbered(names: Names) -> bool:
+    return any(re.search(r"\d", name) for name in names)

@@ -1,0 +1,105 @@
+"""Tell linear maps from vectors, tables and other arrays."""
+
+import re
+from collections.abc import Sequence
+
+from optx.model.by_names.leaves import (
+    CONVOLUTION,
+    FUSED,
+    HEAD,
+    INTO_HEADS,
+    OUT_OF_HEADS,
+    PROJECTION,
+    TABLE,
+    Leaf,
+    Model,
+    words,
+)
+from optx.model.roles import Role
+from optx.model.views import IN, OUT
+
+_TOKENS = {"pos", "position", "positions", "positional", "posemb", "cls", "token", "tokens", "tok"}
+_TOKENS |= {"codebook", "latents", "relpos"}
+_MAP = {"weight", "weights", "kernel", "matrix", "einsum", "lora", "router", "hidden", "ffn", "u"}
+_MAP |= {"up", "down", "gate", "gating"} | PROJECTION | CONVOLUTION | FUSED | OUT_OF_HEADS | HEAD
+_SHORT_WINDOW = 8  # No layer has so few features, but a causal convolution has so few taps.
+
+
+def named_role(leaf: Leaf, model: Model) -> Role | None:
+    """The role of `leaf`, if its name or shape says that it is no linear map."""
+    shape, label = leaf.shape, leaf.label
+    if shape is not None and len(shape) < 2:
+        return Role("vector", reason="a vector" if shape else "a scalar")
+    if words(leaf.name) & {"bias", "biases"} or _is_haiku_bias(leaf, model):
+        return Role("vector", reason="a bias")
+    is_short = shape is not None and len(shape) == 2 and min(shape) <= _SHORT_WINDOW
+    if label & {"depthwise", "dw", "dwconv"} or (label & CONVOLUTION and is_short):
+        return Role("other", reason="a depthwise kernel")
+    has_bias = len(model.bias_shape(leaf)) == 1
+    if leaf.name == "kernel" or has_bias or words(leaf.owner) & {"linear", "conv"}:
+        return Role("embedding") if shape is None and embeds(leaf) else None
+    if label & PROJECTION and not label & TABLE and leaf.is_kernel:
+        return None
+    if leaf.is_gain:
+        return Role("vector", reason="a norm's gain")
+    if label & TABLE and label & {"out", "reverse"} and not label & PROJECTION:
+        return Role("head")
+    if _is_table(leaf) and not label & PROJECTION:
+        return Role("embedding")
+    if "log" in words(leaf.name):
+        return Role("other", reason="a table of logarithms")
+    if shape is not None and sum(size != 1 for size in shape) < 2:
+        return Role("vector") if len(shape) > 2 or not _says_map(leaf, model) else None
+    return None
+
+
+def embeds(leaf: Leaf) -> bool:
+    """Whether a linear map is named as an embedding, as one of patches is, and is in no block."""
+    is_numbered = leaf.stacked or re.search(r"\d", "".join(leaf.layer[-2:]))
+    return bool(leaf.label & TABLE) and not leaf.label & PROJECTION and not is_numbered
+
+
+def _is_haiku_bias(leaf: Leaf, model: Model) -> bool:
+    kernel = model.sibling(leaf, "w") if leaf.name == "b" else None
+    return bool(kernel and kernel.shape and leaf.shape and len(kernel.shape) > len(leaf.shape))
+
+
+def _is_table(leaf: Leaf) -> bool:
+    if (leaf.label | words(leaf.owner)) & (TABLE | _TOKENS | {"bias"}) or leaf.label == {"shared"}:
+        return True
+    # An embedding's module may also hold layers, which have names of their own.
+    return not leaf.is_kernel and not leaf.label & _MAP and bool(words(leaf.path) & TABLE)
+
+
+def is_depthwise(leaf: Leaf, axes: Sequence[str]) -> bool:
+    """Whether it is a convolution in which each output reads one channel.
+
+    The first layer on a grey image looks the same, and has no more need of a matrix's step.
+    """
+    if axes.count(IN) < 2 or axes.count(OUT) > 1:
+        return False
+    channel = (1 - axes.index(OUT)) if OUT in axes[:2] else (-2 if axes[-1] == OUT else -1)
+    return (leaf.shape or ())[channel] == 1
+
+
+def is_linear_map(leaf: Leaf, model: Model) -> bool:
+    """Whether a leaf that is nothing else by its name can be taken for a matrix.
+
+    An array with an unknown name is one only where all are alike: not among a framework's layers,
+    and not where it has many rows as wide as a named matrix's inputs.
+    """
+    if len(leaf.shape or ()) > 2 or _says_map(leaf, model):
+        return True
+    rows, columns = leaf.shape or ()
+    takers = (x for x in model.leaves if x.shape and len(x.shape) == 2 and x.shape[0] == columns)
+    looks_like_table = rows > 2 * columns and any(_says_map(x, model) for x in takers)
+    return not (model.has_layers or looks_like_table)
+
+
+def _says_map(leaf: Leaf, model: Model) -> bool:
+    own = leaf.label | (words(leaf.path) & {"lora", "experts"})
+    if leaf.is_kernel or own & _MAP or "experts" in own:
+        return True
+    if own & INTO_HEADS:  # Without keys or values, queries are learned tokens.
+        return any(x.label & (INTO_HEADS | FUSED | _MAP) for x in model.beside(leaf))
+    return any(re.fullmatch("w[a-z]{0,2}", word) for word in own)

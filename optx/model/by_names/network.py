@@ -1,0 +1,171 @@
+"""A model's linear maps, of which only the sizes and the numbering tell which feeds which."""
+
+import collections
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from optx.model.by_names.leaves import Leaf, Model, Names, words
+from optx.model.roles import Role
+from optx.model.views import IN, OUT, STACK
+
+_INNER = {"up", "gate", "gating", "router", "hidden", "expert", "experts", "moe", "lora"}
+_INNER |= {"modulation", "film", "lstm", "gru", "rnn", "cell", "recurrent"}
+_COLORS = 4  # The most channels that an image has.
+
+
+class Layer(NamedTuple):
+    """A linear map, with its numbers of features. A convolution's are its channels."""
+
+    leaf: Leaf
+    inputs: int
+    outputs: int
+    convolution: bool
+
+    @property
+    def widens(self) -> bool:
+        return self.outputs > self.inputs
+
+    def fits(self, later: "Layer") -> bool:
+        """Whether its outputs could be the inputs of `later`."""
+        if self.convolution:
+            is_flattened = not later.convolution and later.inputs % self.outputs == 0
+            return later.inputs == self.outputs or is_flattened
+        parts, rest = divmod(self.outputs, later.inputs)
+        if later.convolution:  # A decoder reshapes a wide layer's outputs into an image.
+            return rest == 0 and later.inputs > _COLORS and self.widens
+        is_fused = parts in (2, 3) and later.outputs == self.inputs  # As in QKV, or a gated unit.
+        return rest == 0 and (parts == 1 or is_fused)
+
+
+class Network:
+    """The leaves that have been taken for linear maps so far.
+
+    Attributes:
+        layers: Those maps, in the order of their names.
+        unseen: The kernels that another optimizer trains, whose shapes aren't known.
+        tables: The shapes of the embeddings.
+        chains: The modules that are plain perceptrons.
+        free: The layers whose place doesn't rule out that they are heads.
+    """
+
+    def __init__(self, model: Model, roles: Mapping[str, Role]) -> None:
+        maps = [x for x in model.leaves if roles[x.path].kind == "hidden"]
+        tables = [x for x in model.leaves if roles[x.path].kind == "embedding"]
+        self.model, self.has_table = model, bool(tables)
+        self.tables = [x.shape for x in tables if x.shape and 0 not in x.shape]
+        self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
+        seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=_order)
+        self.layers = [_layer(x, roles[x.path]) for x in seen]
+        self._vectors = {x.shape[0] for x in model.leaves if x.shape and len(x.shape) == 1}
+        self._outputs = collections.Counter(x.outputs for x in self.layers)
+
+        # A module that holds everything is the model, whatever its name.
+        levels = zip(*(x.module for x in seen + tables + self.unseen), strict=False)
+        self._top = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+        self._series: dict[str, list[Layer]] = collections.defaultdict(list)
+        modules = collections.defaultdict(list)
+        for x in self.layers:
+            self._series[_unnumbered(x.leaf)].append(x)
+            modules[x.leaf.module].append(x)
+        self.chains = [x for x in modules.values() if is_chain(x)]
+        plain = (x for x in self.layers if x.convolution or len(x.leaf.shape or ()) == 2)
+        self.free = [x for x in plain if not (self.repeats(x) or self._is_inner(x))]
+
+    def names(self, layer: Layer) -> Names:
+        """The names that lead to `layer` from the top of the model."""
+        return layer.leaf.layer[self._top :]
+
+    def series(self, layer: Layer) -> list[Layer]:
+        """The layers whose paths differ from its own only in their numbers, in order."""
+        return self._series[_unnumbered(layer.leaf)]
+
+    def repeats(self, layer: Layer) -> bool:
+        """Whether several blocks have this layer."""
+        series = self.series(layer)
+        return layer.leaf.stacked or series[0].leaf.module != series[-1].leaf.module
+
+    def ends_chain(self, layer: Layer) -> bool:
+        return any(layer == chain[-1] for chain in self.chains)
+
+    def may_have_bias(self, layer: Layer) -> bool:
+        return layer.outputs in self._vectors
+
+    def has_source(self, layer: Layer) -> bool:
+        """Whether another layer has just as many outputs as it has inputs."""
+        return self._outputs[layer.inputs] > (layer.inputs == layer.outputs)
+
+    def is_fed(self, layer: Layer) -> bool:
+        """Whether its inputs could be some outputs, flattened, or cut as a recurrent cell's are."""
+        joined = (x.outputs for x in self.layers if x.convolution)
+        cut = (x.outputs for x in self.layers if x != layer and self._is_inner(x))
+        return (
+            self.has_source(layer)
+            or any(layer.inputs % n == 0 for n in [*joined, *(x[-1] for x in self.tables)])
+            or any(n % layer.inputs == 0 for n in cut)
+        )
+
+    def loose_ends(self) -> list[Layer]:
+        """The layers that could be heads, and whose outputs fit no other layer's inputs."""
+        twins = (x for *_, x in self.chains if self.repeats(x) and not self._is_inner(x))
+        has_biases = all(map(self.may_have_bias, self.layers))
+        return [
+            x
+            for x in [*self.free, *(x for x in twins if not x.widens)]
+            if (x.leaf.is_kernel or has_biases)  # Otherwise the arrays may be of no one network.
+            and not (x.convolution and x.outputs >= x.inputs)
+            and not any(_may_come_after(other, x.leaf) for other in self.unseen)
+            and not any(x.fits(other) for other in self._may_follow(x))
+        ]
+
+    def _may_follow(self, layer: Layer) -> list[Layer]:
+        """Without the layer that takes the data, whose size the outputs may well have too."""
+        first, *_ = series = self.series(layer)
+        others = [x for x in self.layers if x != layer]
+        is_last = layer == series[-1] and len(self.names(layer)) == 1 and not self.has_table
+        is_first = first.convolution or not any(x.convolution for x in others)
+        feeds_on = any(first.fits(x) for x in self.layers if x != first)
+        if is_last and is_first and feeds_on and (len(series) > 2 or not layer.widens):
+            others = [x for x in others if x != first]
+        if layer.convolution:
+            wide = (x for x in others if x.inputs > _COLORS)
+            return [x for x in wide if x.convolution or not self.has_source(x)]
+        return others
+
+    def _is_inner(self, layer: Layer) -> bool:
+        names = "/".join(layer.leaf.names[self._top :])
+        return layer.leaf.in_attention or bool(words(names) & _INNER)
+
+
+def is_chain(layers: Sequence[Layer]) -> bool:
+    """Whether they are numbered dense layers, each of which takes the outputs of the one before."""
+    alike = len({_unnumbered(x.leaf) for x in layers}) == 1
+    in_order = all(a.outputs == b.inputs for a, b in itertools.pairwise(layers))
+    return len(layers) > 1 and alike and in_order and not any(x.convolution for x in layers)
+
+
+def _layer(leaf: Leaf, role: Role) -> Layer:
+    sizes = list(zip(role.axes, leaf.shape or (), strict=True))
+    inputs, outputs = ([size for axis, size in sizes if axis == side] for side in (IN, OUT))
+    if len(inputs) > 1 and not leaf.in_attention and STACK not in role.axes:
+        channels = inputs[0] if OUT in role.axes[:2] else inputs[-1]
+        return Layer(leaf, channels, math.prod(outputs), convolution=True)
+    return Layer(leaf, math.prod(inputs), math.prod(outputs), convolution=False)
+
+
+def _may_come_after(other: Leaf, leaf: Leaf) -> bool:
+    if _unnumbered(other) == _unnumbered(leaf):
+        return _order(other) > _order(leaf)
+    return len(other.layer) <= len(leaf.layer)
+
+
+def _unnumbered(leaf: Leaf) -> str:
+    """The path without its numbers, which Keras and Haiku leave off the first of a kind."""
+    return re.sub(r"_?\d+", "", leaf.path)
+
+
+def _order(leaf: Leaf) -> Names:
+    """A key that sorts Dense_10 after Dense_9."""
+    return tuple(re.sub(r"\d+", lambda number: number[0].zfill(9), name) for name in leaf.names)

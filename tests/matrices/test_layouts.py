@@ -1,0 +1,181 @@
+"""From names and shapes alone, each layout is read rightly or refused.
+
+layouts.json has the paths and shapes of public models, each with its source: transformers, Gemma,
+KerasHub, Keras and Haiku. The axes are model-labelled. They are empty for what is no hidden matrix,
+and end in ? where AdamW would do as well.
+"""
+
+import json
+from pathlib import Path
+
+import jax
+import pytest
+
+from optx.model.matrices import describe, roles_of, views
+
+pytestmark = pytest.mark.quick
+LAYOUTS = json.loads(Path(__file__).with_name("layouts.json").read_text())
+REFUSAL = r"don't tell.*optx\.read_model"
+
+
+def tree(shapes):
+    return {path: jax.ShapeDtypeStruct(tuple(shape), "float32") for path, shape in shapes.items()}
+
+
+def cut(axes, shape):
+    """The stacks and the two sides, in either order."""
+    stack, *sides = (
+        frozenset(i for i, axis in enumerate(axes) if axis == word and shape[i] > 1)
+        for word in ("stack", "in", "out")
+    )
+    return stack, set(sides)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_public_models(name):
+    leaves = dict(sorted(LAYOUTS[name]["leaves"].items()))
+    params = tree({path: shape for path, (shape, _) in leaves.items()})
+    if name in ("recurrent-gemma", "haiku-layer-stack"):
+        with pytest.raises(ValueError, match=REFUSAL):
+            views(params)
+    if name == "recurrent-gemma":  # Its gates are block-diagonal.
+        return
+    found = views(params, stacked="__layer_stack*" if name == "haiku-layer-stack" else None)
+    for (path, (shape, axes)), view in zip(leaves.items(), found, strict=True):
+        if view is None:
+            assert not axes or axes.endswith("?"), path
+        else:
+            assert axes and cut(view.axes, shape) == cut(axes.strip("?").split(), shape), path
+
+
+def layers(text, name="kernel", bias=True):
+    """Layers from `path:3x4` or, with a plain array, `path=3x4`."""
+    shapes = {}
+    for item in text.split():
+        path, sizes = item.replace("=", ":").split(":")
+        shape = tuple(map(int, sizes.split("x")))
+        shapes[path if "=" in item else f"{path}/{name}"] = shape
+        if bias and "=" not in item:
+            shapes[f"{path}/bias"] = (shape[-1 if name == "kernel" else 0],)
+    return tree(shapes)
+
+
+def kinds(params, kind, **arguments):
+    pairs = zip(sorted(params), roles_of(params, **arguments), strict=True)
+    return {path.removesuffix("/kernel") for path, role in pairs if role.kind == kind}
+
+
+@pytest.mark.parametrize(
+    ("text", "heads"),
+    [
+        ("fc1:10x32 fc2:32x10", "fc2"),
+        ("fc1:8x32 fc2:32x32 fc3:32x32", "fc3"),
+        ("fc1:8x32 fc2:32x64", "fc2"),
+        ("Dense_0:32x8 Dense_1:64x32 Dense_2:8x64", "Dense_0"),
+        ("Dense_0:784x64 Dense_1:64x8 Dense_2:8x64 Dense_3:64x784", "Dense_3"),
+        ("w1=9x32 b1=32 w2=32x32 b2=32 w3=32x9 b3=9", "w3"),
+        ("0/0=9x32 0/1=32 1/0=32x32 1/1=32 2/0=32x3 2/1=3", "2/0"),
+        ("a0:4x64 a1:64x2 c0:4x64 c1:64x1", "a1 c1"),
+        ("q_0/fc0:9x64 q_0/fc1:64x1 q_1/fc0:9x64 q_1/fc1:64x1", "q_0/fc1 q_1/fc1"),
+        ("Dense_0:2x64 Block_0/fc:64x64 Block_1/fc:64x64 Dense_1:64x2", "Dense_1"),
+        (
+            "encoder/fc1:784x500 encoder/mean:500x20 encoder/logvar:500x20 decoder/fc1:20x500 "
+            "decoder/fc2:500x784",
+            "decoder/fc2",
+        ),
+        (
+            "time/fc0:16x64 time/fc1:64x64 stem:3x3x3x32 b0/t:64x32 b0/conv:3x3x32x32 b1/t:64x32 "
+            "b1/conv:3x3x32x32 last:3x3x32x3",
+            "last",
+        ),
+        ("conv:3x3x3x8 classifier/0:512x64 classifier/1:64x64 classifier/2:64x8", "classifier/2"),
+        ("embed/embedding=99x16 LSTMCell_0/i:16x128 LSTMCell_0/h:32x128 Dense_0:32x99", "Dense_0"),
+        (
+            "embed/embedding=99x16 h/0/head_0/a:16x8 h/0/mix:8x16 h/1/head_0/a:16x8 h/1/mix:8x16",
+            "",
+        ),
+        (
+            "stem:6x16 b0/f:16x16 b1/f:16x16 final_layer/linear:16x5 final_layer/modulation:16x32",
+            "final_layer/linear",
+        ),
+    ],
+)
+def test_heads(text, heads):
+    assert kinds(layers(text), "head") == set(heads.split())
+
+
+def scanned_on_axis_1(width=64, count=3):
+    text = f"""
+        token_embedder/embedding=99x{width} decoder/logits_dense:{width}x99
+        decoder/layers/mlp/wi_0:{width}x{count}x128 decoder/layers/mlp/wo:128x{count}x{width}
+        decoder/layers/norm/scale={width}x{count}
+        decoder/layers/self_attention/query:{width}x{count}x4x8
+        decoder/layers/self_attention/out:4x{count}x8x{width}
+    """
+    return layers(text, bias=False)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        layers("E=99x16 fc1:16x32 fc2:32x16"),
+        layers("E=99x16 W1=16x32 W2=32x16"),
+        layers("cell/state=16x4 fc1:16x32 fc2:32x16"),
+        layers("users:999x16 items:500x16", "weight", bias=False),
+        layers("Dense_0:32x8 Dense_1:8x32"),
+        layers("encoder/fc0:9x64 encoder/fc1:64x20 critic/fc0:26x64 critic/fc1:64x1"),
+        layers("encoder/fc0:99x64 encoder/fc1:64x16 back/fc0:8x64 back/fc1:64x99"),
+        layers("attention/query:64x3x128 attention/out:128x3x64", bias=False),
+        layers("attn/q:3x64x32 attn/o:3x32x64 norm/scale=3x64", bias=False),
+        layers("conv1=32x8x3x3"),
+        layers("conv2d_transpose:3x3x8x8"),
+        scanned_on_axis_1(),
+        scanned_on_axis_1(count=4),
+    ],
+)
+def test_a_doubt_is_refused_with_nothing_to_paste(params):
+    with pytest.raises(ValueError, match=REFUSAL) as error:
+        views(params)
+    assert "={" not in str(error.value) and "stacked=" not in str(error.value)
+
+
+def test_layers_on_another_axis():
+    params = scanned_on_axis_1()
+    assert describe(params, stacked={"*/layers/*": 1}) == [
+        "3 matrices of 64 x 128",
+        "3 matrices of 128 x 64",
+        "elementwise (a vector)",
+        "3 matrices of 32 x 64",
+        "3 matrices of 64 x 32",
+        "elementwise (the output head)",
+        "elementwise (an embedding)",
+    ]
+    with pytest.raises(ValueError, match=r"64 layers in .*wi_0.* but 128 in .*wo.*read_model"):
+        views(params, stacked="*/layers/*")
+
+
+def test_named_arrays_in_boxes():
+    params = layers("embeddings/tokens/weight/0=99x16 mlp/up/weight/0=32x16 lm_head/weight/0=99x16")
+    assert [role.kind for role in roles_of(params)] == ["embedding", "head", "hidden"]
+
+
+@pytest.mark.parametrize("bias", [{}, {"c_attn.bias": (2304,)}])
+@pytest.mark.parametrize("shape", [(768, 2304), (2304, 768)])
+@pytest.mark.parametrize("name", ["weight", "kernel"])
+def test_the_three_parts_of_gpt2_are_square(name, shape, bias):
+    params = tree({f"c_attn.{name}": shape} | bias)
+    assert describe(params, matrices={f"*{name}": 3})[-1] == "3 matrices of 768 x 768"
+
+
+def test_a_bias_shows_the_outputs_of_a_transposed_convolution():
+    params = tree({"up.weight": (8, 6, 2, 2), "up.bias": (6,)})
+    assert describe(params)[-1] == "1 matrix of 32 x 6"
+
+
+def test_the_released_treatments_can_be_asked_for():
+    """The expected texts are those that the last release's `explain` prints."""
+    shapes = {"A_log": (6, 5), "c_attn.bias": (18,), "c_attn.weight": (6, 18)}
+    params = tree(shapes | {"conv1d.weight": (6, 1, 4)})
+    old = {"A_log": "matrix", "c_attn.weight": ("out in", 3), "conv1d.weight": "matrix"}
+    expected = ["1 matrix of 6 x 5", "elementwise (a vector)", "3 matrices of 2 x 18"]
+    assert describe(params, matrices=old) == [*expected, "1 matrix of 6 x 4"]
