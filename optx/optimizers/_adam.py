@@ -1,16 +1,18 @@
 """Adam, AdamW and AMSGrad, with Optax's arguments, defaults and numbers."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from optx.arrays.numerics import over_eps, safe_sqrt
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype, checked_dtype
-from optx.base.masks import Mask, Patterns
-from optx.base.values import Transformation, transformation
+from optx.base.masks import Mask
+from optx.base.types import DType, Params
+from optx.base.values import Transformation, keeping, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer, scale_by_rule
+from optx.model import widths
+from optx.model.matrices import Overrides
+from optx.model.stacks import Stacked
 from optx.optimizers._sgd import FLOAT_DTYPES
 from optx.optimizers.moving_averages import (
     adam_slots,
@@ -27,7 +29,7 @@ def adam_rule(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     *,
     nesterov: bool = False,
     amsgrad: str | None = None,
@@ -99,7 +101,7 @@ def adam(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     *,
     nesterov: bool = False,
     weight_decay: ScalarOrSchedule | None = None,
@@ -107,14 +109,30 @@ def adam(
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """Adam, from Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
+    """Adam: momentum, divided by each element's recent root mean square gradient.
+
+    It suits most models with little tuning. If you want weight decay, use `adamw`.
 
         m ← b1·m + (1 - b1)·g        m̂ = m / (1 - b1^t)
         v ← b2·v + (1 - b2)·|g|²     v̂ = v / (1 - b2^t)
         p ← p - lr·m̂ / (√(v̂ + eps_root) + eps)
 
-    With `nesterov`, m̂ = b1·m / (1 - b1^(t+1)) + (1 - b1)·g / (1 - b1^t). `mu_dtype` stores m in
-    that dtype, rounded to nearest.
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m.
+        b2: The decay of v.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root, which bounds the derivative for meta-learning.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        nesterov: Whether m̂ looks a step ahead: b1·m / (1 - b1^(t+1)) + (1 - b1)·g / (1 - b1^t).
+        weight_decay: An L2 penalty: weight_decay·p is added to g. For decoupled decay use `adamw`.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
+        <https://arxiv.org/abs/1412.6980>
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -135,13 +153,14 @@ def adam(
 
 
 @transformation
+@keeping(tuned_on=widths.shapes_of)
 def adamw(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     weight_decay: ScalarOrSchedule | None = 1e-4,
     mask: Mask | None = None,
     *,
@@ -150,22 +169,47 @@ def adamw(
     state_dtype: StateDtype = None,
     cautious: bool = False,
     cautious_decay: bool = False,
-    stacked: Patterns | None = None,
+    stacked: Stacked | None = None,
+    matrices: Overrides | None = None,
+    tuned_on: Params | None = None,
 ) -> Transformation[RuleState]:
-    """`adam` with decoupled weight decay.
+    """AdamW: `adam` with a weight decay that doesn't pass through its averages.
+
+    It is the usual choice for transformers, and the baseline to compare others with.
 
         p ← p - lr·(m̂ / (√(v̂ + eps_root) + eps) + weight_decay·p)
 
-    From Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (2019).
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m.
+        b2: The decay of v.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root, which bounds the derivative for meta-learning.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        weight_decay: Decoupled decay: each step takes off lr·weight_decay·p.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        nesterov: Whether m̂ looks a step ahead, as in `adam`.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+        cautious: Whether to step only where the direction agrees with g; see `optimizer`.
+        cautious_decay: Whether to decay only where the step also shrinks p; see `optimizer`.
+        stacked: With `cautious` or `tuned_on`, the leaves that stack layers, as in `muon`.
+        matrices: With `tuned_on`, what each leaf is, as in `muon`.
+        tuned_on: The parameters, or their shapes, of the narrower model on which the other
+            arguments were tuned. Each leaf's rate, decay and epsilon are scaled to this width.
 
-    `optx.optimizer` describes `cautious` and `cautious_decay`. Only `cautious` needs `stacked`.
+    References:
+        Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (2019).
+        <https://arxiv.org/abs/1711.05101>
 
     Examples:
+        A matrix with four times the inputs gets a quarter of the rate:
+
         >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.adamw(0.1, weight_decay=0.5)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.15  0.05]
+        >>> params, tx = jnp.zeros((8, 8)), optx.adamw(0.1, tuned_on=jnp.zeros((2, 2)))
+        >>> updates, _ = tx.update(jnp.ones((8, 8)), tx.init(params), params)
+        >>> print(f"{updates[0, 0]:.3f}")
+        -0.025
     """
     rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     return optimizer(
@@ -176,9 +220,10 @@ def adamw(
         decay="decoupled",
         lazy=lazy,
         state_dtype=state_dtype,
-        stacked=stacked,
+        stacked=stacked if cautious or tuned_on is None else None,
         cautious=cautious,
         cautious_decay=cautious_decay,
+        factors=widths.transfer(tuned_on, stacked, matrices, whole_matrices=False),
     )
 
 
@@ -188,20 +233,15 @@ def scale_by_adam(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     *,
     nesterov: bool = False,
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = m̂ / (√v̂ + eps); see `adam`.
+    """Adam's direction m̂ / (√v̂ + eps), with no rate and no change of sign, for a chain.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_adam()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 1. -1.]
+    The arguments are those of `adam`.
     """
     rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     return scale_by_rule(rule, lazy=lazy, state_dtype=state_dtype)
@@ -214,7 +254,7 @@ def amsgrad(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
     *,
@@ -225,18 +265,34 @@ def amsgrad(
 ) -> Transformation[RuleState]:
     """AMSGrad: `adam` whose denominator never shrinks.
 
+    Try it where Adam diverges because large gradients are rare and are forgotten between them.
+
         w ← max(w, v̂)
         p ← p - lr·m̂ / (√(w + eps_root) + eps)
 
-    With both bias corrections off this is the rule in Reddi et al., "On the Convergence of Adam
-    and Beyond" (2018). PyTorch and Keras take the maximum before the correction; see `compat`.
+    With both corrections off this is the paper's rule. PyTorch and Keras take the maximum before
+    the correction, as their presets in `optx.compat` do.
+
+    Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m.
+        b2: The decay of v.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root, which bounds the derivative for meta-learning.
+        mu_dtype: A dtype to store m in, rounded to nearest.
+        bias_correction_mu: Whether m̂ is m / (1 - b1^t), and not just m.
+        bias_correction_nu: Whether v̂ is v / (1 - b2^t), and not just v.
+        weight_decay: An L2 penalty: weight_decay·p is added to g.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        lazy: Whether a sparse gradient changes only its own rows.
+        state_dtype: How the state is stored: None (at least float32), `"bfloat16"` or `"int8"`.
+
+    References:
+        Reddi et al., "On the Convergence of Adam and Beyond" (2018).
+        <https://arxiv.org/abs/1904.09237>
 
     Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.amsgrad(0.1)
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [-0.1  0.1]
+        `optx.amsgrad(1e-3)` takes the place of `optx.adam(1e-3)`.
     """
     rule = adam_rule(
         b1,
@@ -264,21 +320,16 @@ def scale_by_amsgrad(
     b2: ScalarOrSchedule = 0.999,
     eps: ScalarOrSchedule = 1e-8,
     eps_root: ScalarOrSchedule = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
     *,
     lazy: bool = False,
     state_dtype: StateDtype = None,
 ) -> Transformation[RuleState]:
-    """d = m̂ / (√max(v̂) + eps); see `amsgrad`.
+    """AMSGrad's direction m̂ / (√max(v̂) + eps), with no rate and no change of sign, for a chain.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.ones(2), optx.scale_by_amsgrad()
-        >>> updates, _ = tx.update(jnp.array([2.0, -4.0]), tx.init(params), params)
-        >>> print(jnp.array_str(updates, precision=3))
-        [ 1. -1.]
+    The arguments are those of `amsgrad`.
     """
     rule = adam_rule(
         b1,

@@ -1,7 +1,6 @@
 """SOAP, which is Adam in the eigenbases of Shampoo's factors, and SOAP followed by Muon."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,14 @@ from jax import Array
 from optx.arrays.numerics import abs_sq, over_eps, safe_sqrt
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, StateDtype
-from optx.base.masks import Mask, Patterns
-from optx.base.values import Transformation, transformation
+from optx.base.masks import Mask
+from optx.base.types import Params
+from optx.base.values import Transformation, keeping, transformation
 from optx.engine import Rule, RuleState, Slots, Step, optimizer
+from optx.model import widths
 from optx.model.matrices import Overrides
-from optx.optimizers._muon import orthogonal_step
+from optx.model.stacks import Stacked
+from optx.optimizers._muon import orthogonal_step, with_adamw
 from optx.optimizers.eigenbases import Sides, eigenvectors, refined, rotate, side_slots, unrotate
 from optx.optimizers.moving_averages import (
     MEAN,
@@ -40,15 +42,13 @@ def soap_rule(
     orthogonal: bool = False,
 ) -> Rule:
     """The direction of `soap` or, if `orthogonal`, of `soap_muon`, for every leaf."""
-    # The default is None because optax.inject_hyperparams would make an array of a number.
-    longest = 10000 if max_precondition_size is None else max_precondition_size
     options = moment_options(b1, b2, eps)
     options["with_muon"] = checks.flag("orthogonal", orthogonal)
     vectors = Rule(_adam, {"mu": MEAN, "nu": SQUARES}, scope="element", idle_steps=1, **options)
     nu = dataclasses.replace(SQUARES, meaning="rotated", relative_to=("left_basis", "right_basis"))
     return Rule(
         _soap,
-        {"mu": MEAN, "nu": nu} | side_slots(checks.whole("max_precondition_size", longest, 0)),
+        {"mu": MEAN, "nu": nu} | side_slots(_longest(max_precondition_size)),
         scope="matrix",
         otherwise=vectors,
         idle_steps=1,
@@ -57,7 +57,12 @@ def soap_rule(
     )
 
 
-def _checked_frequency(frequency: Any) -> Any:
+def _longest(size: int | None) -> int:
+    # The default is None because optax.inject_hyperparams would make an array of a number.
+    return 10000 if size is None else checks.whole("max_precondition_size", size, 0)
+
+
+def _checked_frequency(frequency: int | Array) -> Scalar:
     if isinstance(frequency, jax.Array):  # As optax.inject_hyperparams passes it.
         return checks.number("precondition_frequency", frequency, "[1, inf)")
     return checks.whole("precondition_frequency", frequency)
@@ -93,7 +98,7 @@ def _soap(
     b1: Scalar,
     b2: Scalar,
     eps: Scalar,
-    frequency: Any,
+    frequency: Scalar,
     with_muon: bool,
 ) -> Array:
     largest = jnp.abs(jax.lax.stop_gradient(g)).max(initial=_LARGEST_GRADIENT)
@@ -131,6 +136,7 @@ def _refresh(factors: Sides, bases: Sides, nu: Array) -> tuple[Sides, Array]:
 
 
 @transformation
+@keeping(tuned_on=widths.shapes_of)
 def soap(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.95,
@@ -141,27 +147,48 @@ def soap(
     max_precondition_size: int | None = None,
     weight_decay: ScalarOrSchedule | None = 0.01,
     mask: Mask | None = None,
-    stacked: Patterns | None = None,
+    stacked: Stacked | None = None,
     matrices: Overrides | None = None,
     state_dtype: StateDtype = None,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+    adam_weight_decay: ScalarOrSchedule | None = None,
+    tuned_on: Params | None = None,
 ) -> Transformation[RuleState]:
-    """SOAP, from Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024).
+    """SOAP: Adam in the eigenvectors of each hidden matrix's row and column statistics.
+
+    Use it where steps cost more than memory, as with large batches. It keeps four square matrices
+    beside Adam's state. Embeddings, the head, biases and norms have none, so they take AdamW.
 
         m ← b1·m + (1 - b1)·g        v ← b2·v + (1 - b2)·(PᵀgQ)²
         p ← (1 - lr·weight_decay)·(p - lr·c·P [PᵀmQ / (√v + eps)] Qᵀ)
         L ← b2·L + (1 - b2)·ggᵀ      R ← b2·R + (1 - b2)·gᵀg
 
     P and Q follow the eigenvectors of L and R, and c = √(1 - b2^t) / (1 - b1^t). As in the authors'
-    code, the first call only finds P and Q, and moves no leaf. Embeddings, the head, biases and
-    norms have no P and Q, so they take AdamW.
+    code, the first call only finds P and Q, and moves no leaf.
 
     Args:
+        learning_rate: lr, a number or a schedule of the 0-based step.
+        b1: The decay of m.
+        b2: The decay of v, L and R.
+        eps: Added to the denominator.
         precondition_frequency: The number of steps between refreshes of P and Q.
         max_precondition_size: A longer axis gets no factor and no basis, while the other axis
             keeps its own. By default 10,000.
-        stacked: The leaves whose first axis counts layers.
-        matrices: Treatments by pattern, such as `{"*/head/*": "adamw", "*/qkv/kernel": 3}`.
-        state_dtype: How m and v are stored. Factors and bases stay in float32.
+        weight_decay: Decoupled decay, which comes after the step.
+        mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
+        stacked: Patterns for the leaves whose first axis counts layers, or `{pattern: axis}`.
+        matrices: The result of `read_model`, or treatments by pattern, such as
+            `{"*/head/*": "adamw", "*/qkv/kernel": 3}`. Without it, names and shapes decide.
+        state_dtype: How m and v are stored: None (at least float32), `"bfloat16"` or `"int8"`. L,
+            R, P and Q stay in float32.
+        adam_learning_rate: Another rate for the leaves that AdamW takes.
+        adam_weight_decay: Another decay for them. By default they share `weight_decay`.
+        tuned_on: The parameters, or their shapes, of the narrower model on which the other
+            arguments were tuned. Each leaf's rate, decay and epsilon are scaled to this width.
+
+    References:
+        Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024).
+        <https://arxiv.org/abs/2409.11321>
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -180,10 +207,19 @@ def soap(
         stacked=stacked,
         matrices=matrices,
         state_dtype=state_dtype,
+        **with_adamw(adam_learning_rate, adam_weight_decay),
+        factors=widths.transfer(
+            tuned_on,
+            stacked,
+            matrices,
+            whole_matrices=True,
+            longest=_longest(max_precondition_size),
+        ),
     )
 
 
 @transformation
+@keeping(tuned_on=widths.shapes_of)
 def soap_muon(
     learning_rate: ScalarOrSchedule,
     b1: ScalarOrSchedule = 0.9,
@@ -194,25 +230,31 @@ def soap_muon(
     max_precondition_size: int | None = None,
     weight_decay: ScalarOrSchedule | None = 0.01,
     mask: Mask | None = None,
-    stacked: Patterns | None = None,
+    stacked: Stacked | None = None,
     matrices: Overrides | None = None,
     state_dtype: StateDtype = None,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+    adam_weight_decay: ScalarOrSchedule | None = None,
+    tuned_on: Params | None = None,
 ) -> Transformation[RuleState]:
     """`soap`, with each hidden matrix's direction orthogonalized and scaled as in `muon`.
+
+    Use it where the number of steps matters most. It has SOAP's state, and the work of both.
 
         U S Vᵀ = P [Pᵀ(b1·m + (1 - b1)·g)Q / (√v + eps)] Qᵀ
         p ← p - lr·(0.2·√max(rows, columns)·U Vᵀ + weight_decay·p)
 
-    The arguments and the idle first call are those of `soap`. Unlike it, every leaf takes
-    Nesterov's momentum, and each of the first 20 steps refreshes P and Q.
+    The arguments are those of `soap`, and its first call moves nothing too. Unlike it, every leaf
+    takes Nesterov's momentum, and each of the first 20 steps refreshes P and Q. The step fades once
+    the momentum's norm is below 1e-10.
+
+    References:
+        The combination is from the records of the modded-nanogpt speedrun.
+        <https://github.com/KellerJordan/modded-nanogpt>
 
     Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> params, tx = jnp.zeros((2, 2)), optx.soap_muon(1.0)
-        >>> grads = jnp.diag(jnp.array([100.0, 1.0]))
-        >>> _, state = tx.update(grads, tx.init(params), params)
-        >>> print(jnp.array_str(jnp.diag(tx.update(grads, state, params)[0]), precision=1))
-        [-0.3 -0.3]
+        `optx.soap_muon(3e-3, weight_decay=0.1)` takes the place of `optx.muon` with the same
+        arguments.
     """
     rule = soap_rule(
         b1,
@@ -231,4 +273,12 @@ def soap_muon(
         stacked=stacked,
         matrices=matrices,
         state_dtype=state_dtype,
+        **with_adamw(adam_learning_rate, adam_weight_decay),
+        factors=widths.transfer(
+            tuned_on,
+            stacked,
+            matrices,
+            whole_matrices=True,
+            longest=_longest(max_precondition_size),
+        ),
     )

@@ -30,14 +30,6 @@ FUNCTIONS = [
 ]
 # These don't explain all their arguments yet. Add no name to them.
 UNEXPLAINED = {
-    "adam",
-    "adamw",
-    "amsgrad",
-    "muon",
-    "scale_by_adam",
-    "scale_by_amsgrad",
-    "soap",
-    "soap_muon",
     "sparse_grad",
 }
 
