@@ -12,6 +12,7 @@ from optx.base.traits import declare
 from optx.base.values import Transformation, transformation
 from optx.config import build_optimizer, explain
 from optx.engine import Rule, RuleState, Slot, Slots, Step, optimizer, scale_by_rule
+from optx.flax_nnx import migrate_nnx
 from optx.migration import migrate
 from optx.model.reading import read_model
 from optx.model.roles import Role, Roles
@@ -116,6 +117,7 @@ __all__ = [
     "log_norms",
     "metrics",
     "migrate",
+    "migrate_nnx",
     "muon",
     "nadam",
     "nadamw",
