@@ -24,6 +24,7 @@ _DTYPES = ("float32", "float64", "bfloat16", "float16")
 _RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
 _MOST = {"ns_steps": 99, "memory_size": 10_000, "seed": 2**32 - 1}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
+_BY_PATH = ("matrices", "factors", "tuned_on")
 _ASCENDING = ("milestones", "boundaries", "decay_epochs")
 _MANY_BOUNDARIES = 64
 _FAULTS = (TypeError, ValueError, ArithmeticError, LookupError, AssertionError)
@@ -85,8 +86,6 @@ def _refuse_leftovers(target: Target, section: Section, choices: list[str]) -> N
     for key, entry in (section.entries | nulls).items():
         if key in section.shared:
             continue
-        if key == "tuned_on" and key in target.parameters:
-            raise entry.refusal(f"a config holds no parameters, so call {target.name} in Python")
         remedies = [f"{target.name} has no such key"]
         if guess := closest(str(key), choices, cutoff=0.6):
             remedies.append(f"the nearest real key is {guess!r}")
@@ -113,7 +112,7 @@ def argument(
 
     if key.endswith("mask"):
         return entry.flag() if isinstance(entry.parsed(), bool) else masks.only(entry.texts())
-    if key in ("matrices", "factors") or (key == "stacked" and isinstance(entry.value, dict)):
+    if key in _BY_PATH or (key == "stacked" and isinstance(entry.value, dict)):
         return {str(k): _as_written(item) for k, item in entry.pairs().items()}
     if key in ("exclude", "axis_name", "stacked", "patterns"):
         return tuple(entry.texts())

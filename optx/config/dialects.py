@@ -14,7 +14,7 @@ _CLASS_KEYS = {
 }
 _PADDLECLAS_KEYS = (("lr", "warmup_start_lr"), ("lr", "by_epoch"), ("regularizer", "coeff"))
 _TORCHTITAN_KEYS = {"warmup_steps", "decay_ratio", "decay_type", "lr_min", "min_lr_factor"}
-_PATTERN_SECTIONS = ("groups", "scale_by_path", "matrices", "stacked")
+_PATTERN_SECTIONS = ("groups", "scale_by_path", "matrices", "stacked", "tuned_on")
 
 
 def check(document: Document) -> None:

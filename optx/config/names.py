@@ -62,7 +62,7 @@ class Target(NamedTuple):
 
 
 def _is_data(parameter: inspect.Parameter) -> bool:
-    if parameter.name in ("name", "run", "tx", "tuned_on"):
+    if parameter.name in ("name", "run", "tx"):
         return False
     if parameter.default is parameter.empty or "dtype" in parameter.name:
         return True

@@ -98,8 +98,6 @@ def clip(section: Section, run: Run) -> Transformation | None:
 
 def _stacks_only_if_cautious(target: Target, section: Section) -> bool:
     """Whether `target` is elementwise as configured, though `cautious` would make it use layers."""
-    cautious, matrices = section.entries.get("cautious"), target.parameters.get("matrices")
-    is_matrix_rule = matrices is not None and target.name != "optx.adamw"
-    return "cautious" in target.parameters and not (
-        is_matrix_rule or (cautious and cautious.flag())
-    )
+    cautious = section.entries.get("cautious")
+    uses_layers = "tuned_on" in section.entries or (cautious and cautious.flag())
+    return "cautious" in target.parameters and not uses_layers

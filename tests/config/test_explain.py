@@ -177,3 +177,23 @@ def test_treatments_follow_the_rule_that_is_given():
 
     assert treatments(optx.rules.adam()) is None
     assert treatments(optx.rules.muon()) == {"bias": "1 matrix of 1 x 4"}
+
+
+def test_roles_widths_and_a_second_rate():
+    def model(params, x):
+        return jnp.tanh(jnp.tanh(x @ params["a"]) @ params["b"]) @ params["c"]
+
+    params = {"a": jnp.ones((3, 8)), "b": jnp.ones((8, 8)), "c": jnp.ones((8, 2))}
+    narrow = {"a": [3, 4], "b": [4, 4], "c": [4, 2]}
+    roles = optx.read_model(model, params, jnp.ones((5, 3)))
+    second = torch.StepLR(0.2, 60)
+    tx = optx.muon(0.1, matrices=roles, tuned_on=narrow, adam_learning_rate=second)
+    described = optx.explain(tx, params=params)
+    (muon,) = json.loads(json.dumps(described.as_dict()))["chain"]
+    assert muon["treatments"]["b"] == "1 matrix of 8 x 8"
+    assert muon["arguments"]["matrices"] == "the roles of 3 leaves"
+    assert muon["arguments"]["tuned_on"] == "the shapes of 3 leaves"
+    assert [rate["key"] for rate in described.rates] == [
+        "optx.muon",
+        "optx.muon.adam_learning_rate",
+    ]

@@ -257,6 +257,27 @@ def test_arguments_of_the_matrix_presets():
     np.testing.assert_allclose([rate(0), rate(39_999)], [1e-6, 0.005], rtol=1e-6)
 
 
+def test_the_options_of_a_matrix_optimizer_arrive():
+    params = {"layers": jnp.arange(48.0).reshape(4, 3, 4), "scale": jnp.ones(4)}
+    options = {
+        "stacked": {"layers": 1},
+        "matrices": {"layers": "matrix"},
+        "tuned_on": {"layers": [2, 3, 2], "scale": [2]},
+        "adam_weight_decay": 0.5,
+    }
+    rate = {"name": "torch.ExponentialLR", "lr": 0.2, "gamma": 0.5}
+    config = {"name": "Muon", "lr": 0.1, "clip_norm": 1, "adam_learning_rate": rate, **options}
+    tx = optx.chain(
+        optx.clip_by_norm(1, stacked={"layers": 1}),
+        optx.muon(0.1, adam_learning_rate=torch.ExponentialLR(0.2, 0.5), **options),
+    )
+    actual, expected = (
+        train(x, params, [params] * 2)[0] for x in (optx.build_optimizer(config)[0], tx)
+    )
+    chex.assert_trees_all_close(actual, expected)
+    assert [rate["key"] for rate in optx.explain(config).rates] == ["lr", "adam_learning_rate"]
+
+
 def test_sign_decay():
     config = {"name": "AddSign", "lr": 1, "sign_decay": {"name": "Linear", "decay_steps": 2}}
     assert [updates[0] for updates in steps(config, ONES, ONES, ONES)[0]] == [-2, -1.5, -1]

@@ -1,6 +1,7 @@
 """Say what a config builds, or what a transformation is made of."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from optx.arrays.numerics import is_inexact
 from optx.base import trees
 from optx.base.checks import Schedule
 from optx.base.types import Params, State
@@ -17,7 +19,7 @@ from optx.config.build import build, optimizer_of, run_of
 from optx.config.calls import as_schedule
 from optx.config.documents import Config
 from optx.config.explaining import printing, rates
-from optx.config.explaining.stages import Reader, Stage, parameter_count
+from optx.config.explaining.stages import Reader, Stage
 from optx.config.sections import Data
 
 
@@ -133,6 +135,7 @@ def explain(
         (tx, main), run = build(documents.read(config), epochs, step_each_epoch)
         reader, found = Reader(params, as_config=True), {main.path: main.value} | run.rates
     size = None if params is None else _state_bytes(tx, params)
+    count = sum(math.prod(np.shape(x)) for x in jax.tree.leaves(params) if is_inexact(x))
     chain = reader.chain(tx)
     schedules = {key: as_schedule(rate) for key, rate in found.items()}
     steps = (run.epochs or 0) * (run.step_each_epoch or 0) or _horizon(reader.data(found))
@@ -143,7 +146,7 @@ def explain(
         chain=chain,
         rates=[{"key": key, **_points(schedule, steps)} for key, schedule in schedules.items()],
         warnings=run.warnings,
-        parameters=None if params is None else parameter_count(params),
+        parameters=None if params is None else count,
         state_bytes=size,
         _schedules=schedules,
     )

@@ -19,6 +19,8 @@ from optx.config.build import build, optimizer_of
 from optx.config.paddleocr.schedules import Curve
 from optx.config.sections import Data
 from optx.model import matrices
+from optx.model.roles import Roles
+from optx.optimizers import adamw
 from optx.pieces.scaling import record_rate
 from optx.wrappers.grouping import DEFAULT, group_name
 
@@ -94,10 +96,8 @@ class Reader:
             return value
         if key.endswith("mask"):
             return self._mask(value)
-        if key == "tuned_on":
-            return f"a model of {parameter_count(value):,} parameters"
-        if key == "matrices" and not isinstance(value, dict):
-            return type(value).__name__
+        if key == "tuned_on" or isinstance(value, Roles):
+            return f"the {'shapes' if key == 'tuned_on' else 'roles'} of {len(value):,} leaves"
         if key in names.RATE_KEYS and callable(value) and not isinstance(value, Value):
             return {"name": _kind(value), "arguments": {}}
         return self.data(value)
@@ -137,15 +137,11 @@ class Reader:
                 )
 
 
-def parameter_count(params: Params) -> int:
-    """How many numbers `params` hold that could be trained."""
-    return sum(math.prod(np.shape(x)) for x in jax.tree.leaves(params) if is_inexact(x))
-
-
 def _treatments(call: Call, params: Params) -> Stage:
     arguments = call.arguments
     rule = arguments.get("rule")  # The named matrix optimizers all have a rule for other leaves.
-    if (rule is not None and rule.scope != "matrix") or call.name == "optx.adamw":
+    is_elementwise = call.function is adamw if rule is None else rule.scope != "matrix"
+    if is_elementwise:
         return {}
     texts = matrices.describe(
         params,
