@@ -4,6 +4,7 @@ A side with no basis has None for it, and is left as it is.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -63,7 +64,7 @@ def unrotate(x: Array, bases: Sides) -> Array:
 
 def eigenvectors(factor: Array, basis: Array) -> Array:
     """The eigenvectors of `factor`, the largest eigenvalue's first, or `basis` if `eigh` fails."""
-    fresh = jnp.linalg.eigh(_constant_unit(factor))[1][:, ::-1]
+    fresh = _unbatched_on_cpu(lambda x: jnp.linalg.eigh(x)[1], _constant_unit(factor))[:, ::-1]
     return jnp.where(jnp.isfinite(fresh).all(), fresh, basis)
 
 
@@ -75,9 +76,15 @@ def refined(factor: Array, basis: Array) -> tuple[Array, Array]:
     basis = jax.lax.stop_gradient(basis)
     image = _constant_unit(factor) @ basis
     order = jnp.argsort((basis.conj() * image).real.sum(0), descending=True)
-    fresh = jnp.linalg.qr(image[:, order])[0]
+    fresh = _unbatched_on_cpu(lambda x: jnp.linalg.qr(x)[0], image[:, order])
     worked, in_place = jnp.isfinite(fresh).all(), jnp.arange(len(order), dtype=order.dtype)
     return jnp.where(worked, fresh, basis), jnp.where(worked, order, in_place)
+
+
+def _unbatched_on_cpu(decompose: Callable[[Array], Array], x: Array) -> Array:
+    # Under a user's own vmap, as in a sweep, jaxlib's batched LAPACK calls could deadlock.
+    in_turn = jax.custom_batching.sequential_vmap(decompose)
+    return jax.lax.platform_dependent(x, cpu=in_turn, default=decompose)
 
 
 def _constant_unit(factor: Array) -> Array:

@@ -174,6 +174,13 @@ def test_soap_keeps_full_precision_on_a_tpu_whatever_the_dtypes():
     assert all(x.dtype == jnp.float32 for k in ("left", "left_basis") for x in slots[k].values())
 
 
+def test_a_sweep_over_soap_calls_lapack_on_one_matrix_at_a_time():
+    tx, params = optx.soap(0.1), jnp.ones((3, 5, 5))
+    sweep = jax.jit(jax.vmap(lambda p: tx.update(p, tx.init(p), p)))
+    calls = re.findall(r"@lapack_.*: \(tensor<([\dx]+)f32", sweep.lower(params).as_text())
+    assert set(calls) == {"5x5x"}
+
+
 def always_run(jaxpr):
     for eqn in jaxpr.eqns:
         yield eqn.primitive.name
