@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection, Iterator, Mapping
 
 import jax
+import optax
 from jax.tree_util import DictKey, SequenceKey
 
 from optx.arrays.numerics import is_inexact
@@ -37,6 +38,11 @@ def checked_renames(renamed: Mapping[str, str] | None, paths: list[str]) -> dict
     return dict(renamed)
 
 
+def _stepped(params: Params) -> Params:
+    """The tree that the slots mirror."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
 def _under_old_paths(flat: trees.Flat, renamed: Mapping[str, str]) -> dict[str, Tree]:
     trees.require_distinct(flat.paths)
     back = {new: old for old, new in renamed.items()}
@@ -58,6 +64,7 @@ class OldModel:
     def __init__(
         self, params: Params, renamed: Mapping[str, str] | None = None, previous: Params = None
     ) -> None:
+        params, previous = _stepped(params), _stepped(previous)
         self.weights = _under_old_paths(trees.flatten(params), renamed or {})
         if previous is not None:
             params, renamed = previous, None

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import optx
+from tests.marks import thorough_except
 from tests.migration.runs import RATE, plain, run, tree
 
 PARAMS = tree()
@@ -44,7 +45,7 @@ RELATIVES = {
 }
 
 
-@pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.parametrize("name", thorough_except(RELATIVES, "b2", "injected", "soap", "a user's"))
 def test_another_bias_correction_keeps_the_size_of_the_step(name):
     for old, new in ((ADAM, RELATIVES[name]), (RELATIVES[name], ADAM)):
         state = optx.migrate(plain(steady(old)), new, PARAMS, previous=old)
@@ -123,6 +124,16 @@ def test_soap_keeps_no_basis_of_another_cut():
     params, (old, new) = tree(w=(2, 2, 2)), (optx.soap(1.0, matrices={"w": x}) for x in cuts)
     with pytest.raises(ValueError, match="cut into other matrices"):
         optx.migrate(plain(old.init(params)), new, params, previous=old)
+
+
+def test_soap_keeps_no_bases_of_unequal_parts_that_change():
+    params = tree(w=(2, 7))
+    roles = optx.Roles({"w": optx.Role("hidden", ("in", "out"), (3, 4))}, {"w": (2, 7)})
+    old, new = (optx.soap(1.0, matrices=roles, max_precondition_size=n) for n in (3, 4))
+    state = old.init(params)
+    chex.assert_trees_all_equal(optx.migrate(plain(state), old, params, previous=old), state)
+    with pytest.raises(ValueError, match="cut along several axes"):
+        optx.migrate(plain(state), new, params, previous=old)
 
 
 def factors(state):

@@ -127,6 +127,27 @@ def test_other_parts_carry_over_whole_or_are_refused():
     assert optx.migrate(state, old, grown, previous=old, afresh="m")[1].t == 0
 
 
+def test_lookahead_joins_with_slots_that_mirror_its_fast_weights():
+    adam, params = optx.adam(RATE), optax.LookaheadParams.init_synced(PARAMS)
+    state, tx = run(adam, PARAMS), optax.lookahead(adam, 2, 0.5)
+    migrated = optx.migrate(state, tx, params, previous=adam)
+    again = optx.migrate(plain(migrated), tx, params, previous=tx)
+    np.testing.assert_array_equal(again.fast_state.slots["nu"]["bias"], state.slots["nu"]["bias"])
+
+
+def test_a_stock_rule_in_pack_opens_as_optxs():
+    old, new = optax.adam(RATE), optx.pack(optx.adam(RATE))
+    state = run(old, PARAMS)
+    buffers = new.init(PARAMS).inner.slots["mu"]
+
+    def packed(slot):
+        return {**buffers, "packed": [jnp.concatenate([slot["bias"], slot["kernel"].ravel()])]}
+
+    adam = state[0]._replace(mu=packed(state[0].mu), nu=packed(state[0].nu))
+    saved = new.init(PARAMS)._replace(count=adam.count, inner=(adam, state[1]))
+    assert_goes_on(old, state, new, optx.migrate(plain(saved), new, PARAMS, previous=new), PARAMS)
+
+
 def test_injected_hyperparameters_are_those_of_the_new_recipe():
     old, new = (optax.inject_hyperparams(optx.sgd)(rate) for rate in (0.5, 0.25))
     state = optx.migrate(run(old, PARAMS), new, PARAMS, previous=old)
