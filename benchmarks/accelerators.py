@@ -20,6 +20,7 @@ import optax
 
 import optx
 from benchmarks import compilers
+from benchmarks.child import Aborted, Child
 from benchmarks.harness import gpt_shapes, header, nbytes, row
 
 RATE = 1e-3
@@ -81,10 +82,8 @@ WORKLOADS = {
     "8-bit": Workload(lambda: adamw(state_dtype="int8")),
     "kahan": Workload(lambda: optx.kahan(adamw()), dtype=HALF),
     "kahan-8-bit": Workload(lambda: optx.kahan(adamw(state_dtype="int8")), dtype=HALF),
-    "stochastic": Workload(lambda: optx.stochastic_rounding(adamw()), dtype=HALF),
-    "stochastic-8-bit": Workload(
-        lambda: optx.stochastic_rounding(adamw(state_dtype="int8")), dtype=HALF
-    ),
+    "bfloat16": Workload(adamw, lambda: adamw(optax), HALF),
+    "bfloat16-8-bit": Workload(lambda: adamw(state_dtype="int8"), dtype=HALF),
     "accumulate": Workload(
         lambda: optx.accumulate(adamw(), 8), lambda: optax.MultiSteps(adamw(optax), 8), every=8
     ),
@@ -154,7 +153,7 @@ def columns_of(unit, count):
 def failure_as_row(name):
     try:
         yield
-    except (compilers.CompilerAbort, jax.errors.JaxRuntimeError) as error:
+    except (Aborted, jax.errors.JaxRuntimeError) as error:
         row(name, str(error).splitlines()[0])
 
 
@@ -188,21 +187,25 @@ def matching(parser, names, patterns):
     return [name for name in names if any(fnmatch.fnmatch(name, p) for p in patterns)]
 
 
+def require(parser, platform):
+    if not compilers.installed(platform):
+        extra = "cuda13" if platform == "h100" else "tpu"
+        parser.error(f"{platform} needs `pip install 'jax[{extra}]'`")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--platform", choices=compilers.PLATFORMS, default="v5e")
+    parser.add_argument("--platform", choices=compilers.PLATFORMS, default="h100")
     parser.add_argument("--match", nargs="+", default=["*"], help="globs for the workloads")
     parser.add_argument("--shapes", nargs="+", default=["llama-mlp"], help="globs for the shapes")
     args = parser.parse_args()
     names = matching(parser, [*WORKLOADS, *LOOKUPS], args.match)
     dense, lookups = ([name for name in names if name in table] for table in (WORKLOADS, LOOKUPS))
     shapes = matching(parser, SHAPES, args.shapes)
-    gpu = args.platform == "h100"
-    if not compilers.installed(args.platform):
-        parser.error(f"{args.platform} needs `pip install 'jax[{'cuda13' if gpu else 'tpu'}]'`")
-    packages = ("jax", "optax") if gpu else ("jax", "libtpu", "optax")
+    require(parser, args.platform)
+    packages = ("jax", "optax") if args.platform == "h100" else ("jax", "libtpu", "optax")
     print(args.platform, *(f"{p} {importlib.metadata.version(p)}" for p in packages), sep=", ")
-    with contextlib.closing(compilers.Child()) as child:
+    with contextlib.closing(Child()) as child:
         for label in shapes if dense else ():
             print_table(child, args.platform, dense, label, SHAPES[label])
         for width in (128, 64) if lookups else ():

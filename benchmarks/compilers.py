@@ -4,15 +4,14 @@ The H100 needs `jax[cuda13]` and the TPUs `jax[tpu]`, each in its own environmen
 module before JAX makes an array: it keeps JAX on the CPU, and libtpu away from any metadata server.
 """
 
-import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
 import math
-import multiprocessing
 import os
 import signal
 from collections import Counter
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -22,6 +21,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import hlo
+from benchmarks.child import Child as Child
 
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
@@ -48,19 +48,7 @@ _QUICK = {
         "xla_gpu_enable_triton_gemm": False,
     },
 }
-_H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84929347584
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9 }
-}
-platform_name: "CUDA" dnn_version_info { major: 9 } runtime_version { major: 13 }
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
+_H100 = (Path(__file__).parents[1] / "examples/h100.textproto").read_text()
 
 
 def installed(platform):
@@ -232,33 +220,3 @@ def print_kernels(compiled, busy=True, least=1e5):
         if times * max(hlo.traffic(x), hlo.cycles(x)) >= least or hlo.lacks_estimate(x):
             cost = f"{times:4} x {hlo.cycles(x):10} cycles {hlo.traffic(x) / 1e6:9.1f} MB"
             print(cost, x.name, x.shape, "<-", *(operand.name for operand in x.operands))
-
-
-class CompilerAbort(RuntimeError):
-    """A failed check inside a compiler ended its process."""
-
-
-def _start():
-    # What is compiled for a device that isn't there can't be loaded again.
-    jax.config.update("jax_enable_compilation_cache", False)
-
-
-class Child:
-    """Calls module-level functions in another process, which is replaced when a compiler aborts."""
-
-    def __init__(self):
-        self._pool = None
-
-    def __call__(self, function, *args, **kwargs):
-        context = multiprocessing.get_context("spawn")
-        self._pool = self._pool or concurrent.futures.ProcessPoolExecutor(1, context, _start)
-        try:
-            return self._pool.submit(function, *args, **kwargs).result()
-        except concurrent.futures.BrokenExecutor:
-            self.close()
-            raise CompilerAbort(f"The compiler aborted in {function.__name__}{args}.") from None
-
-    def close(self):
-        if self._pool:
-            self._pool.shutdown()
-        self._pool = None

@@ -1,4 +1,4 @@
-"""Compile a whole training step of a 7B Llama-shaped model for 32 TPU v5p chips, without them.
+"""Compile a whole training step of a 7B Llama-shaped model for 32 H100s or TPUs, without them.
 
 Each chip has one sequence of 2,048 tokens. The figures are the compiler's, in GB on each chip. The
 optimizer's collectives are the size of their results, in a step that updates the weights.
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 import optx
 from benchmarks import compilers
-from benchmarks.accelerators import adamw, failure_as_row, matching
+from benchmarks.accelerators import adamw, failure_as_row, matching, require
+from benchmarks.child import Child
 from benchmarks.harness import header, row
 from examples.will_it_fit import Llama
 
@@ -23,20 +24,17 @@ OPTIONS = {
     "float32, `accumulate`": (FULL, lambda: optx.accumulate(adamw(), 8)),
     "bfloat16 state": (FULL, lambda: adamw(state_dtype="bfloat16")),
     "8-bit state": (FULL, lambda: adamw(state_dtype="int8")),
+    "bfloat16 weights": (HALF, adamw),
+    "bfloat16 weights, 8-bit state": (HALF, lambda: adamw(state_dtype="int8")),
     "bfloat16 weights, `kahan`": (HALF, lambda: optx.kahan(adamw())),
-    "bfloat16 weights, `stochastic_rounding`": (HALF, lambda: optx.stochastic_rounding(adamw())),
     "`kahan` and 8-bit state": (HALF, lambda: optx.kahan(adamw(state_dtype="int8"))),
-    "`stochastic_rounding` and 8-bit state": (
-        HALF,
-        lambda: optx.stochastic_rounding(adamw(state_dtype="int8")),
-    ),
 }
 LAYOUTS = {"sharded": "Sharded parameters", "shard_state": "`shard_state`"}
 
 
-def measure(option, layout, chips):
+def measure(platform, option, layout, chips):
     """The estimate for the whole step."""
-    (dtype, build), model, mesh = OPTIONS[option], Llama(), compilers.mesh("v5p", (chips,))
+    (dtype, build), model, mesh = OPTIONS[option], Llama(), compilers.mesh(platform, (chips,))
     tx = build() if layout == "sharded" else optx.shard_state(build(), mesh, "data")
     tokens = compilers.placed(jax.ShapeDtypeStruct((chips, 2049), jnp.int32), mesh, ("data",))
     params = model.shapes(tokens, mesh, dtype, sharded=layout == "sharded")
@@ -54,21 +52,21 @@ def listed(collectives):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--platform", choices=compilers.PLATFORMS, default="h100")
     parser.add_argument("--match", nargs="+", default=["*"], help="globs for the options")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--chips", type=int, choices=[8, 16, 32, 64, 128, 256], default=32)
     args = parser.parse_args()
     options = matching(parser, OPTIONS, args.match)
-    if not compilers.installed("v5p"):
-        parser.error("it needs `pip install 'jax[tpu]'`")
-    with contextlib.closing(compilers.Child()) as child:
+    require(parser, args.platform)
+    with contextlib.closing(Child()) as child:
         for layout in args.layouts:
             header(
                 LAYOUTS[layout], "Weights and state", "Whole step", "The optimizer's collectives"
             )
             for option in options:
                 with failure_as_row(option):
-                    whole = child(measure, option, layout, args.chips)
+                    whole = child(measure, args.platform, option, layout, args.chips)
                     sizes = whole.memory - whole.temporaries, whole.memory
                     row(
                         option,

@@ -1,15 +1,21 @@
-"""Ask the TPU compiler whether a training step fits in a slice's memory. It needs no TPU.
+"""Ask XLA's compiler whether a training step fits on some H100s or TPUs. It needs no device.
+
+    pip install flax "jax[cuda13]"
+    python examples/will_it_fit.py --topology h100:32 --state-dtype int8
 
     pip install flax "jax[tpu]"
-    python examples/will_it_fit.py --topology v5e:4x8 --state-dtype int8
+    python examples/will_it_fit.py --topology v5e:4x8
 
 Put your own model and optimizer in place of these. Nothing is allocated, so any size will do.
 """
 
 import argparse
 import functools
+import importlib.util
 import os
+import re
 import signal
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -19,6 +25,9 @@ from jax import NamedSharding, P
 from jax.experimental import topologies
 
 import optx
+
+H100 = Path(__file__).with_name("h100.textproto")
+H100_BYTES = 0.75 * 84.9e9  # JAX takes this much, unless XLA_PYTHON_CLIENT_MEM_FRACTION says more.
 
 dense = functools.partial(nn.Dense, use_bias=False, dtype=jnp.bfloat16)
 norm = functools.partial(nn.RMSNorm, dtype=jnp.bfloat16)
@@ -72,7 +81,14 @@ class Llama(nn.Module):
             return jax.tree.map(place, jax.eval_shape(self.init, jax.random.key(0), tokens))
 
 
-def compile_only_mesh(topology):
+def h100s(count):
+    grid = f"1x{-(-count // 8)}x{min(count, 8)}"  # Hosts of eight.
+    config = H100.read_text()
+    found = topologies.get_topology_desc("h100", "cuda", target_config=config, topology=grid)
+    return found.devices[:count]
+
+
+def tpus(topology):
     # Without these, libtpu asks a cloud metadata server which machine it is on.
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",
@@ -82,23 +98,32 @@ def compile_only_mesh(topology):
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
-    jax.config.update("jax_platforms", "cpu")
     devices = topologies.get_topology_desc(topology, "tpu").devices
     # libtpu's own handlers would offer a crash to a reporting service.
     for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGTERM"):
         signal.signal(signal.Signals[name], signal.SIG_DFL)
-    return jax.sharding.Mesh(devices, ("data",))
+    return devices
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--topology", default="v5e:4x8", help="or v6e:2x4, v5p:2x2x4 and so on")
+    parser.add_argument("--topology", default="h100:32", help="or v5e:4x8, v5p:2x2x4 and so on")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--length", type=int, default=2048, help="tokens on each chip")
     parser.add_argument("--state-dtype", choices=["float32", "bfloat16", "int8"], default="float32")
     args = parser.parse_args()
 
-    mesh, model = compile_only_mesh(args.topology), Llama(args.layers)
+    gpus = re.fullmatch(r"h100:([1-9]\d*)", args.topology)
+    if not gpus and not re.fullmatch(r"v\w+:\d+(x\d+)+", args.topology):
+        parser.error(f"--topology should be like h100:32 or v5e:4x8, not {args.topology!r}")
+    if not importlib.util.find_spec("jax_cuda13_plugin" if gpus else "libtpu"):
+        parser.error(f"{args.topology} needs `pip install 'jax[{'cuda13' if gpus else 'tpu'}]'`")
+
+    jax.config.update("jax_platforms", "cpu")
+    mesh = jax.sharding.Mesh(h100s(int(gpus[1])) if gpus else tpus(args.topology), ("data",))
+    model = Llama(args.layers)
+    if model.width % mesh.size:
+        parser.error(f"{mesh.size} chips don't divide the model's width of {model.width}")
     tx = optx.adamw(3e-4, weight_decay=0.1, state_dtype=args.state_dtype)
     batch = NamedSharding(mesh, P("data"))
     tokens = jax.ShapeDtypeStruct((mesh.size, args.length + 1), jnp.int32, sharding=batch)
@@ -111,17 +136,24 @@ def main():
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         try:
             placed = jax.jit(tx.init).lower(params).compile().output_shardings
-            jitted = jax.jit(step, in_shardings=(None, placed, None), donate_argnums=(0, 1))
+            kept = jax.tree.map(lambda x: x.sharding, params), placed
+            jitted = jax.jit(
+                step, in_shardings=(*kept, None), out_shardings=kept, donate_argnums=(0, 1)
+            )
             compiled = jitted.lower(params, jax.eval_shape(tx.init, params), tokens).compile()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise SystemExit(f"It doesn't fit. {str(error).splitlines()[0]}") from None
     memory = compiled.memory_analysis()
-    print(
-        f"It fits. Each of {mesh.size} chips holds {memory.argument_size_in_bytes / 1e9:.1f} GB of "
-        f"weights and state, and {memory.temp_size_in_bytes / 1e9:.1f} GB more during a step."
+    held, more = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    sizes = (
+        f"Each of {mesh.size} chips holds {held / 1e9:.1f} GB of weights and state, "
+        f"and {more / 1e9:.1f} GB more during a step."
     )
+    if gpus and held + more > H100_BYTES:  # Only the TPU compiler refuses by itself.
+        raise SystemExit(f"It doesn't fit in the {H100_BYTES / 1e9:.0f} GB that JAX takes. {sizes}")
+    print("It fits.", sizes)
 
 
 if __name__ == "__main__":

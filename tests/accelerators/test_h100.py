@@ -26,7 +26,7 @@ def test_temporaries_on_bfloat16_weights(in_child, name):
 
 @pytest.mark.parametrize(
     ("name", "traffic"),
-    [("guard-clip", 32), ("clip-bfloat16", 24), ("kahan", 26), ("stochastic", 22), ("8-bit", 22)],
+    [("guard-clip", 32), ("clip-bfloat16", 24), ("kahan", 26), ("bfloat16", 22), ("8-bit", 22)],
 )
 def test_bytes_moved_for_each_parameter(in_child, name, traffic):
     assert in_child(programs.workload, "h100", name).traffic / (4096 * 11008) < traffic + 0.5

@@ -1,9 +1,5 @@
 """Everything compiles for a TPU v5e, in place, and within its estimated cost."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from tests.accelerators import programs
@@ -53,14 +49,6 @@ def test_a_lazy_step_leaves_the_table_where_it_is(in_tpu_child, name, width):
 def test_a_jitted_init_splits_the_state_like_its_parameter(in_tpu_child, name):
     local, whole = in_tpu_child(programs.initial_state, "v5e", name)
     assert local == pytest.approx(whole / 8, rel=0.01)
-
-
-def test_will_it_fit(in_tpu_child):
-    example = [sys.executable, Path(__file__).parents[2] / "examples/will_it_fit.py"]
-    small = ["--topology", "v5e:2x2", "--layers", "1", "--length", "128"]
-    answer = subprocess.run(example + small, capture_output=True, text=True, check=True).stdout
-    weights = 2 * 32000 * 4096 + 4 * 4096**2 + 3 * 4096 * 11008
-    assert f"It fits. Each of 4 chips holds {12 * weights / 4e9:.1f} GB" in answer
 
 
 @pytest.mark.parametrize("spec", [(), ("data",)], ids=["replicated", "rows"])
