@@ -57,8 +57,8 @@ def _seconds(run, calls):
     return time.perf_counter() - start
 
 
-def race(runners, rounds):
-    """Give each runner, or None, one sample a round."""
+def race(runners, rounds, until=math.inf):
+    """Give each runner, or None, one sample a round. Only the first round starts after `until`."""
     runners, order = list(dict.fromkeys(filter(None, runners))), random.Random(0)
     for runner in runners:
         runner.samples.clear()
@@ -66,6 +66,8 @@ def race(runners, rounds):
         order.shuffle(runners)
         for runner in runners:
             runner.sample()
+        if time.time() > until:
+            break
 
 
 def ratio(above, below):
@@ -84,7 +86,7 @@ def ratio(above, below):
 def jax_runner(tx, params, data, gradient=None, steps=1):
     """`steps` jitted, donated steps: `gradient(params, data)` or just `data`, update and apply."""
     params, data = jax.device_put((params, data))
-    shapes = jax.eval_shape(lambda: (params, tx.init(params)))
+    first = params, tx.init(params)  # Real arrays, since shapes wouldn't say which are on the host.
 
     def step(carry, data):
         params, state = carry
@@ -95,7 +97,7 @@ def jax_runner(tx, params, data, gradient=None, steps=1):
     jax.clear_caches()
     gc.collect()
     began = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=0).lower(shapes, data).compile()
+    compiled = jax.jit(step, donate_argnums=0).lower(first, data).compile()
     seconds = time.perf_counter() - began
 
     def start():
@@ -110,4 +112,4 @@ def jax_runner(tx, params, data, gradient=None, steps=1):
         return run
 
     temporaries = compiled.memory_analysis().temp_size_in_bytes
-    return Runner(start, seconds, temporaries, 2 * nbytes(shapes) + nbytes(data))
+    return Runner(start, seconds, temporaries, 2 * nbytes(first) + nbytes(data))

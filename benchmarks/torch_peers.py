@@ -25,7 +25,13 @@ def device():
 def tensors(arrays):
     if device() is None:
         return None
-    return [torch.from_numpy(np.array(x)).to(device()) for x in jax.tree.leaves(arrays)]
+    return [_tensor(np.array(x)).to(device()) for x in jax.tree.leaves(arrays)]
+
+
+def _tensor(x):
+    if x.dtype == jax.numpy.bfloat16:  # PyTorch doesn't know NumPy's.
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
 
 
 def _repeated(step):

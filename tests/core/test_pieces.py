@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import optx
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.numerical]
 
 
 def once(tx, grads, params=None):

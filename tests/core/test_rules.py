@@ -13,7 +13,7 @@ import optx
 from tests.catalog import MORE_OPTIMIZERS, OPTIMIZERS, optimizer, updates_of
 from tests.core import papers
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.numerical]
 SHARED = [name for name in OPTIMIZERS + MORE_OPTIMIZERS if hasattr(optax, name)]
 
 
@@ -72,14 +72,22 @@ def test_matches_the_paper(name, options, dtype):
 
 
 SCHEDULE = optax.cosine_decay_schedule(0.1, 40)
+NEWER_OPTAX = pytest.mark.skipif(
+    optax.__version__ == "0.2.6",
+    reason="Optax 0.2.6 never advances a decay's schedule, and its AMSGrad lacks two arguments",
+)
 OPTAX_CASES = [
     *((name, {}) for name in SHARED),
     ("sgd", {"momentum": 0.9, "nesterov": True}),
     ("adam", {"b1": 0.5, "b2": 0.9, "eps": 1e-4, "eps_root": 1e-6, "nesterov": True}),
-    ("adamw", {"weight_decay": SCHEDULE, "mask": {"w": True, "b": False}}),
+    pytest.param(
+        "adamw", {"weight_decay": SCHEDULE, "mask": {"w": True, "b": False}}, marks=NEWER_OPTAX
+    ),
     ("adamw", {"weight_decay": 0.3, "mask": lambda p: jax.tree.map(lambda x: x.ndim > 0, p)}),
-    ("amsgrad", {"b2": 0.5, "bias_correction_mu": False}),
-    ("amsgrad", {"b2": 0.5, "eps_root": 1e-5, "bias_correction_nu": False}),
+    pytest.param("amsgrad", {"b2": 0.5, "bias_correction_mu": False}, marks=NEWER_OPTAX),
+    pytest.param(
+        "amsgrad", {"b2": 0.5, "eps_root": 1e-5, "bias_correction_nu": False}, marks=NEWER_OPTAX
+    ),
     ("adadelta", {"learning_rate": None}),
     ("adadelta", {"weight_decay": 0.1, "weight_decay_mask": {"w": True, "b": False}}),
     ("adagrad", {"initial_accumulator_value": 0.0, "eps": 1e-3}),

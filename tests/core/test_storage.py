@@ -13,6 +13,8 @@ from optx.storage import formats, int8_peaks
 from optx.storage.int8 import LogCode
 from tests.catalog import train, updates_of
 
+pytestmark = pytest.mark.numerical
+
 
 def recoded(x, dtype, bits):
     code = LogCode(dtype)
@@ -132,6 +134,7 @@ def test_a_lazy_row_moves_as_far_at_any_period(state_dtype, spread):
     [optx.amsgrad, lambda rate, **kw: optx.optimizer(optx.rules.adam(amsgrad="raw"), rate, **kw)],
     ids=["corrected", "raw"],
 )
+@pytest.mark.usefixtures("long_run")
 def test_a_running_maximum_collects_no_noise(make):
     sizes = jnp.linspace(0.5, 1, 4096)
 

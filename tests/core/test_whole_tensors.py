@@ -15,6 +15,8 @@ from tests.catalog import nbytes, train, updates_of
 from tests.compat import replay
 from tests.recorders import problem
 
+pytestmark = pytest.mark.numerical
+
 SHAPES = {"tall": (9, 5), "deep": (5, 2, 6), "zero": (3,), "scalar": ()}
 MASK = {"tall": True, "deep": False, "zero": True, "scalar": False}
 RATE = optax.cosine_decay_schedule(0.1, 20)

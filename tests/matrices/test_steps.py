@@ -30,11 +30,19 @@ def assert_moved_alike(got, expected, start, tolerance):
     assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected - start)
 
 
+@pytest.fixture
+def product_error(platform):
+    """What Newton-Schulz's 16-bit products add to a step's error. A CPU's are in float32."""
+    dtype = jnp.bfloat16 if platform == "tpu" else jnp.float16
+    return 0 if platform == "cpu" else 4 * float(jnp.finfo(dtype).eps)
+
+
 def test_the_quintics_are_those_of_the_paper():
     np.testing.assert_allclose(POLAR_EXPRESS, references.QUINTICS, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.numerical
 def test_no_precision_blows_up_an_ill_conditioned_matrix(dtype):
     rng = np.random.default_rng(0)
     u, v = np.linalg.qr(rng.normal(size=(32, 32)))[0], np.linalg.qr(rng.normal(size=(128, 32)))[0]
@@ -45,13 +53,14 @@ def test_no_precision_blows_up_an_ill_conditioned_matrix(dtype):
     assert_moved_alike(got[0], references.polar(matrices[0]), 0, 100 * jnp.finfo(dtype).eps)
 
 
-def test_muon():
+@pytest.mark.numerical
+def test_muon(product_error):
     shapes = {"square": (6, 6), "tall": (20, 5), "wide": (4, 12), "embed": (9, 4), "b": (4,)}
     params, grads = draws(shapes, 5)
     got = trained(optx.muon(0.1, 0.8, weight_decay=0.2), params, grads)
     for k in ("square", "tall", "wide"):
         *_, expected = references.muon(params[k], [g[k] for g in grads], 0.1, 0.8, 0.2)
-        assert_moved_alike(got[k], expected, params[k], 2e-5)
+        assert_moved_alike(got[k], expected, params[k], 2e-5 + product_error)
     others = [{k: tree[k] for k in ("embed", "b")} for tree in (params, *grads)]
     adamw = trained(optx.adamw(0.1, weight_decay=0.2), others[0], others[1:])
     for k in adamw:
@@ -59,7 +68,8 @@ def test_muon():
 
 
 @pytest.mark.parametrize("orthogonal", [False, True])
-def test_soap(orthogonal):
+@pytest.mark.numerical
+def test_soap(orthogonal, product_error):
     # The long side of "tall" has no basis; it would start at low rank, and so be arbitrary.
     axes = {"square": (0, 1), "tall": (1,), "embed": (), "b": ()}
     params, grads = draws({"square": (6, 6), "tall": (20, 5), "embed": (9, 4), "b": (4,)}, 26)
@@ -70,11 +80,12 @@ def test_soap(orthogonal):
     for k, start in params.items():
         own, settings = [g[k] for g in grads], (0.1, 0.9, 0.8, 1e-3, 3, 0.2, axes[k], orthogonal)
         *_, expected = references.soap(start, own, *settings)
-        assert_moved_alike(got[k], expected, start, 1e-4)
+        assert_moved_alike(got[k], expected, start, 1e-4 + orthogonal * product_error)
     slots = jax.eval_shape(tx.init, params).slots
     assert list(slots["left"]) == ["square"] and list(slots["right"]) == ["square", "tall"]
 
 
+@pytest.mark.numerical
 def test_stacked_and_fused_matrices_step_as_separate_ones():
     def apart(tree):
         parts = [part for layer in tree["w"] for part in np.split(np.asarray(layer), 3, 1)]
@@ -87,6 +98,7 @@ def test_stacked_and_fused_matrices_step_as_separate_ones():
         np.testing.assert_allclose(got[k], expected[k], atol=1e-5)
 
 
+@pytest.mark.numerical
 def test_a_leaf_refreshes_by_its_own_count():
     params, grads = draws({"a": (4, 4), "b": (4, 4)}, 6)
     tx = optx.soap(0.1, precondition_frequency=2)
@@ -98,6 +110,7 @@ def test_a_leaf_refreshes_by_its_own_count():
 
 
 @pytest.mark.parametrize("name", ["muon", "soap_muon"])
+@pytest.mark.numerical
 def test_degenerate_gradients_stay_finite(name):
     shapes = {"w": (4, 9), "row": (1, 5), "empty": (0, 3)}
     params, (noise,) = jax.tree.map(jnp.asarray, draws(shapes, 1))
@@ -112,11 +125,12 @@ def test_degenerate_gradients_stay_finite(name):
             assert all(np.isfinite(x).all() for x in jax.tree.leaves(carry)), size
 
 
-def test_muon_ignores_the_size_of_the_gradient():
+@pytest.mark.numerical
+def test_muon_ignores_the_size_of_the_gradient(product_error):
     g, tx = jnp.asarray(draws({"w": (4, 9)}, 0)[0]["w"]), optx.muon(1.0, weight_decay=None)
     sizes = jnp.array([1.0, 1e-6, 1e37])
     updates = jax.jit(jax.vmap(lambda size: tx.update(size * g, tx.init(g))[0]))(sizes)
-    np.testing.assert_allclose(updates[1:], [updates[0]] * 2, atol=1e-5)
+    np.testing.assert_allclose(updates[1:], [updates[0]] * 2, atol=1e-5 + product_error)
 
 
 def large_steps(tx, g):

@@ -3,6 +3,7 @@
 import re
 
 import chex
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,6 +135,8 @@ def test_abstract_init_of_a_model_too_large_to_allocate(name):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("state_dtype", [None, "int8"])
 def test_nnx_annotations(kind, state_dtype):
+    if kind == "Explicit" and flax.__version__ == "0.12.0":
+        pytest.skip("Flax 0.12.0 can't make an annotated layer on an explicit mesh")
     with jax.set_mesh(mesh(kind)):
         kernel_init = nnx.with_partitioning(nnx.initializers.normal(), (None, "data"))
         model = nnx.Linear(16, 512, use_bias=False, kernel_init=kernel_init, rngs=nnx.Rngs(0))

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optx
 from optx.arrays import duplicate_rows
 
+pytestmark = pytest.mark.numerical
+
 COUNT = 9
 
 

@@ -37,6 +37,7 @@ def random_rows(rng, shape, count=6):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.numerical
 def test_sparse_follows_dense(name, lazy):
     rng = np.random.default_rng(list(RULES).index(name))
     shape = [(9,), (9, 3), (9, 2, 2)][rng.integers(3)]

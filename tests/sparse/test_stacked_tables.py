@@ -62,6 +62,7 @@ LAZY = {
 
 
 @pytest.mark.parametrize("name", LAZY)
+@pytest.mark.numerical
 def test_lazy_steps(name):
     stacked, flat = zip(*stacked_and_flat_gradients(), strict=True)
     expected, _ = train(LAZY[name], TABLES.reshape(150, 32), flat)

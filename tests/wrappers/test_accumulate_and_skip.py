@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import optx
 from tests.catalog import RATE, adamw, nbytes, sample, stepper, train, updates_of
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.numerical]
 PARAMS = sample()
 GRADS = [sample(seed) for seed in range(1, 7)]
 INNER = {"optx": adamw(), "optax": optax.adamw(RATE, weight_decay=0.1)}

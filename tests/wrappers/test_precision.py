@@ -13,6 +13,8 @@ from optx.arrays.rounding import random_bits, round_to
 from tests.catalog import OPTIMIZERS, nbytes, optimizer, train, updates_of
 from tests.marks import thorough
 
+pytestmark = pytest.mark.numerical
+
 HALVES = [jnp.bfloat16, jnp.float16]
 SMALL = ["bfloat16", "int8"]
 
@@ -102,6 +104,7 @@ def test_every_optimizer_follows_its_float32_run(name, state_dtype):
 
 
 @pytest.mark.parametrize(("state_dtype", "spacing"), [("bfloat16", 2**-7), ("int8", 2**-3)])
+@pytest.mark.usefixtures("long_run")
 def test_slow_averages_do_not_stall(state_dtype, spacing):
     sizes = jnp.linspace(0.05, 1, 4096)
     loud = jnp.concatenate([jnp.ones(500), jnp.full(2500, 0.1)])[:, None]
@@ -149,6 +152,7 @@ def test_lazy_rows_with_small_state(state_dtype, shape):
 
 
 @pytest.mark.parametrize("name", ["adagrad", "amsgrad", "rmsprop"])
+@pytest.mark.usefixtures("long_run")
 def test_8_bit_slots_do_not_drift_in_short_rows(name):
     sizes = jnp.logspace(-3, 0, 64) * jnp.ones((64, 1))
     grads = jax.random.normal(jax.random.key(0), (3000, 64, 64)) * sizes
