@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
 from optx.base.types import State
@@ -113,7 +113,8 @@ def _computed(job: Partial, fresh: Stored) -> Stored:
     if not _is_placed(like):
         return _run(jax.tree.map(lambda x: host(x) if _is_placed(x) else x, job))
     if not isinstance(like.sharding, NamedSharding):
-        return _run(jax.device_put(job, SingleDeviceSharding(next(iter(like.devices())))))
+        memory = next(iter(like.devices())).default_memory().kind
+        return _run(jax.device_put(job, like.sharding.with_memory_kind(memory)))
     # Automatic axes, since an explicit one refuses to slice or join along itself.
     given = like.sharding.mesh
     mesh = Mesh(given.devices, given.axis_names, (AxisType.Auto,) * len(given.axis_names))

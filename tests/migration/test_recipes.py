@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 from jax import NamedSharding, P
-from jax.sharding import SingleDeviceSharding
 
 import optx
 from tests.catalog import EVERYTHING, mesh, sample
@@ -203,7 +202,7 @@ def test_keeps_the_shardings_of_init(kind):
 @pytest.mark.sharding
 @pytest.mark.parametrize("on_a_mesh", [False, True])
 def test_reads_and_writes_a_state_in_the_hosts_memory(on_a_mesh):
-    home = NamedSharding(mesh(), P()) if on_a_mesh else SingleDeviceSharding(jax.devices()[0])
+    home = jax.device_put(0, NamedSharding(mesh(), P()) if on_a_mesh else jax.devices()[0]).sharding
     params, new = jax.device_put(PARAMS, home), optx.adam(RATE, b2=0.9)
 
     def on_host(state):
