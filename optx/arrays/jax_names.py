@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
+from jax.custom_derivatives import CustomVJPPrimal as CustomVJPPrimal
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import JAXSparse
 from jax.extend.core import Literal
@@ -39,27 +40,27 @@ CPU_DOT_IS_ACCURATE = jax.__version_info__ >= (0, 10)
 """In JAX 0.8, a CPU's dot of 16M numbers can be 1% off."""
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""
     return isinstance(x, jax.core.Tracer)
 
 
-def can_be_traced(x: Any) -> bool:
+def can_be_traced(x: object) -> bool:
     """Whether `x` is an array or a number, and so may be a result of `jit`."""
     return is_traced(x) or _core.valid_jaxtype(x)
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> bool:
     """Whether `x` is an array of random keys."""
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_sparse_matrix(x: Any) -> bool:
+def is_sparse_matrix(x: object) -> bool:
     """Whether `x` is one of JAX's experimental sparse arrays, such as a BCOO."""
     return isinstance(x, JAXSparse)
 
 
-def is_symbolic_zero(cotangent: Any) -> bool:
+def is_symbolic_zero(cotangent: object) -> bool:
     """Whether a custom derivative was told that nothing depends on this result."""
     return isinstance(cotangent, SymbolicZero)
 

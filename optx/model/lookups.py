@@ -4,19 +4,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from optx.arrays import jax_names
-from optx.arrays.jax_names import Equation, Jaxpr
+from optx.arrays.jax_names import CustomVJPPrimal, Equation, Jaxpr, Parameters
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import typed_like
 from optx.base import trees
+from optx.base.types import DType
 from optx.model.jaxprs import walk
 from optx.model.row_reads import READERS, Read
+
+Operand: TypeAlias = Any
+"""An array or a number, or a table on its way to a lookup: a `Table` or a `_Derived`."""
 
 
 class WholeUseError(ValueError):
@@ -61,12 +66,12 @@ class Lookup:
 
 
 def evaluate(
-    traced: Any,
-    inputs: list[Any],
+    traced: Jaxpr,
+    inputs: list[Operand],
     offsets: Sequence[jax.Array] | None,
-    tripwire: Any,
+    tripwire: ArrayLike,
     indexed: set[int],
-) -> tuple[list[Any], list[Lookup]]:
+) -> tuple[list[Operand], list[Lookup]]:
     """Run `traced`, adding the n-th of `offsets` to the n-th lookup's result.
 
     A table that is used in any other way is tied to the scalar `tripwire`, and differentiating with
@@ -80,25 +85,25 @@ def evaluate(
 
 class _Run(NamedTuple):
     offsets: Sequence[jax.Array] | None
-    tripwire: Any
+    tripwire: ArrayLike
     indexed: set[int]
     lookups: list[Lookup]
 
-    def jaxpr(self, body: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-        def equation(eqn: Equation, args: list[Any]) -> list[Any]:
+    def jaxpr(self, body: Jaxpr, inputs: Sequence[Operand]) -> list[Operand]:
+        def equation(eqn: Equation, args: list[Operand]) -> list[Operand]:
             with eqn.ctx.manager:
                 return self._equation(eqn, args)
 
         return walk(body, inputs, equation, constant=lambda x: x)
 
-    def whole(self, x: Any, use: str) -> Any:
+    def whole(self, x: Operand, use: str) -> jax.Array:
         """`x` as an ordinary array."""
         if isinstance(x, Table):
             trapped = _trap((x.leaf, x.path, use), x.array, self.tripwire)
             return x.finish(trapped, range(1, trapped.ndim))
         return x.array if isinstance(x, _Derived) else x
 
-    def _equation(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def _equation(self, eqn: Equation, args: list[Operand]) -> list[Operand]:
         if not any(isinstance(arg, Table | _Derived) for arg in args):
             return jax_names.bind(eqn, args)
         name, params = jax_names.operation(eqn)
@@ -115,7 +120,7 @@ class _Run(NamedTuple):
             return [postponed]
         return self._use_whole(eqn, args)
 
-    def _look_up(self, eqn: Any, table: Table, starts: list[Any], read: Read) -> jax.Array:
+    def _look_up(self, eqn: Equation, table: Table, starts: list[Operand], read: Read) -> jax.Array:
         # Arithmetic comes before the read, so it must not reach what stands in for a bad id.
         masks = table.has_arithmetic and eqn.primitive.name == "gather"
         fills = masks and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
@@ -132,7 +137,7 @@ class _Run(NamedTuple):
         inside = lax.expand_dims(read.indices < count, read.row_axes)
         return jnp.where(inside, rows, jnp.asarray(outside, rows.dtype))
 
-    def _use_whole(self, eqn: Any, args: list[Any]) -> list[Any]:
+    def _use_whole(self, eqn: Equation, args: list[Operand]) -> list[Operand]:
         name, _ = jax_names.operation(eqn)
         use = f"`{name}`" + (" that doesn't read whole rows" if name in READERS else "")
         if name == "pvary":
@@ -144,10 +149,10 @@ class _Run(NamedTuple):
         rank = max(arg.array.ndim for arg in followed)
         return [_Derived(leaves, x) if is_inexact(x) and x.ndim <= rank else x for x in outputs]
 
-    def _checkpoint(self, params: dict[str, Any], args: list[Any]) -> list[Any]:
+    def _checkpoint(self, params: Parameters, args: list[Operand]) -> list[Operand]:
         remaining = self.offsets and self.offsets[len(self.lookups) :]
 
-        def body() -> tuple[list[Any], list[Lookup]]:
+        def body() -> tuple[list[Operand], list[Lookup]]:
             run = _Run(remaining, self.tripwire, self.indexed, [])
             outputs = run.jaxpr(params["jaxpr"], args)
             self.indexed.update(x.leaf for x in outputs if isinstance(x, Table))
@@ -163,7 +168,7 @@ def _leaves_of(x: Table | _Derived) -> frozenset[int]:
     return frozenset({x.leaf}) if isinstance(x, Table) else x.leaves
 
 
-def _indexed_leaves(name: str, params: dict[str, Any], args: list[Any]) -> frozenset[int]:
+def _indexed_leaves(name: str, params: Parameters, args: list[Operand]) -> frozenset[int]:
     """The tables from which this operation selects by ids, or might."""
     if name == "gather" and isinstance(args[0], _Derived):
         # A loss picks one logit of each row, through a second index or a batching axis.
@@ -179,7 +184,7 @@ def _indexed_leaves(name: str, params: dict[str, Any], args: list[Any]) -> froze
     return frozenset(arg.leaf for arg in args if isinstance(arg, Table))
 
 
-def _postponed(eqn: Any, args: list[Any]) -> Table | None:
+def _postponed(eqn: Equation, args: list[Operand]) -> Table | None:
     """The table after an operation that treats all rows alike, or None for any other."""
     name, params = jax_names.operation(eqn)
     places = [place for place, arg in enumerate(args) if isinstance(arg, Table)]
@@ -203,16 +208,16 @@ def _postponed(eqn: Any, args: list[Any]) -> Table | None:
     return dataclasses.replace(table, pending=(*table.pending, compute), has_arithmetic=True)
 
 
-def _cast(dtype: Any, rows: jax.Array, row_axes: Sequence[int]) -> jax.Array:
+def _cast(dtype: DType, rows: jax.Array, row_axes: Sequence[int]) -> jax.Array:
     return lax.convert_element_type(rows, dtype)
 
 
 def _compute(
-    eqn: Any, operands: list[Any], table: Table, rows: jax.Array, row_axes: Sequence[int]
+    eqn: Equation, operands: list[Operand], table: Table, rows: jax.Array, row_axes: Sequence[int]
 ) -> jax.Array:
     """`eqn` with `rows` in the table's place, and its other operand laid along them."""
 
-    def fitted(x: Any) -> jax.Array:
+    def fitted(x: ArrayLike) -> jax.Array:
         if jnp.size(x) == 1:
             return jnp.reshape(x, ())
         return jnp.reshape(x, [-1 if axis == row_axes[-1] else 1 for axis in range(rows.ndim)])
@@ -224,15 +229,15 @@ _Use = tuple[int, str, str]  # The table's leaf and path, and a phrase for the o
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _trap(use: _Use, table: jax.Array, tripwire: Any) -> jax.Array:
+def _trap(use: _Use, table: jax.Array, tripwire: ArrayLike) -> jax.Array:
     return table
 
 
-def _trap_forward(use: _Use, table: Any, tripwire: Any) -> tuple[jax.Array, None]:
+def _trap_forward(use: _Use, table: CustomVJPPrimal, tripwire: ArrayLike) -> tuple[jax.Array, None]:
     return table.value, None
 
 
-def _trap_backward(use: _Use, _: None, cotangent: Any) -> tuple[None, None]:
+def _trap_backward(use: _Use, _: None, cotangent: object) -> tuple[None, None]:
     if jax_names.is_symbolic_zero(cotangent):
         return None, None
     leaf, path, operation = use

@@ -2,19 +2,19 @@
 
 import functools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
 from optx.base import trees
+from optx.base.types import Params, Tree
 
 
-def shared_like(original: Any, copy: Any) -> Any:
+def shared_like(original: Tree, copy: Tree) -> Tree:
     """`copy`, with one variable wherever `original` holds the same one in several places."""
-    first: dict[int, Any] = {}
+    first: dict[int, Tree] = {}
 
-    def shared(old: Any, new: Any) -> Any:
+    def shared(old: Tree, new: Tree) -> Tree:
         return first.setdefault(id(old), new) if _is_variable(old) else new
 
     return jax.tree.map(
@@ -22,7 +22,7 @@ def shared_like(original: Any, copy: Any) -> Any:
     )
 
 
-def differentiated(params: Any, places: Any) -> list[int]:
+def differentiated(params: Params, places: Tree) -> list[int]:
     """The numbers in the tree `places` of the leaves that take a gradient.
 
     A shared variable counts once, and batch statistics don't count.
@@ -31,7 +31,7 @@ def differentiated(params: Any, places: Any) -> list[int]:
     return sorted({node for node in nodes if isinstance(node, int)})
 
 
-def trained(params: Any, places: Any) -> list[int]:
+def trained(params: Params, places: Tree) -> list[int]:
     """Those of the `differentiated` leaves that an optimizer gets: no caches, and nothing sown."""
     kept = set(differentiated(params, places))
     for name in ("Cache", "Intermediate", "Perturbation"):
@@ -39,42 +39,42 @@ def trained(params: Any, places: Any) -> list[int]:
     return sorted(kept)
 
 
-def closing_over_copies(fn: Callable[..., Any]) -> Callable[..., Any]:
+def closing_over_copies(fn: Callable[..., Tree]) -> Callable[..., Tree]:
     """`fn`, but changing copies of the variables that it closes over, made anew in each call.
 
     NNX lets a variable be changed only under the trace that made it.
     """
-    return lambda *args, **kwargs: _copied(fn, {})(*args, **kwargs)
+    return lambda *args, **kwargs: _copied(fn, {}, None)(*args, **kwargs)
 
 
-def _copied(x: Any, copies: dict[int, Any]) -> Any:
+def _copied(x: Tree, copies: dict[int, Tree], module: str | None) -> Tree:
+    """`x` with copies of the variables in it, or in what the functions of `module` refer to."""
     if id(x) in copies:
         return copies[id(x)]
-    copies[id(x)] = copy = x
+    copies[id(x)] = x
     if isinstance(x, functools.partial):
-        keywords = {name: _copied(value, copies) for name, value in x.keywords.items()}
-        copy = functools.partial(*(_copied(y, copies) for y in (x.func, *x.args)), **keywords)
-    elif isinstance(x, types.FunctionType):
-        named = [name for name in x.__code__.co_names if name in x.__globals__]
-        scope = x.__globals__ | {name: _copied(x.__globals__[name], copies) for name in named}
-        cells = [
-            types.CellType(_copied(cell.cell_contents, copies)) for cell in x.__closure__ or ()
-        ]
-        defaults = tuple(_copied(value, copies) for value in x.__defaults__ or ())
-        copy = types.FunctionType(x.__code__, scope, x.__name__, defaults, tuple(cells))
-        copy.__kwdefaults__ = x.__kwdefaults__
+        inner = functools.partial(_copied, copies=copies, module=module)
+        keywords = {name: inner(value) for name, value in x.keywords.items()}
+        copies[id(x)] = functools.partial(inner(x.func), *map(inner, x.args), **keywords)
+    elif isinstance(x, types.FunctionType) and module in (None, x.__module__):
+        inner = functools.partial(_copied, copies=copies, module=x.__module__)
+        names = x.__globals__.keys() & x.__code__.co_names
+        scope = x.__globals__ | {name: inner(x.__globals__[name]) for name in names}
+        cells = tuple(types.CellType(inner(cell.cell_contents)) for cell in x.__closure__ or ())
+        defaults = tuple(map(inner, x.__defaults__ or ()))
+        copies[id(x)] = types.FunctionType(x.__code__, scope, x.__name__, defaults, cells)
+        copies[id(x)].__kwdefaults__ = x.__kwdefaults__
     elif variables_in([x]):
-        copy = shared_like(x, jax.tree.map(lambda leaf: leaf, x))
-    copies[id(x)] = copy
-    return copy
+        copies[id(x)] = shared_like(x, jax.tree.map(lambda leaf: leaf, x))
+    return copies[id(x)]
 
 
-def variables_in(arguments: list[Any]) -> list[Any]:
+def variables_in(arguments: list[Tree]) -> list[Tree]:
     """The variables that `arguments` hold, in a fixed order."""
     return [x for argument in arguments for x in _nodes(argument, "Variable") if _is_variable(x)]
 
 
-def writable(originals: list[Any], first: Any) -> list[Any]:
+def writable(originals: list[Tree], first: Tree) -> list[Tree]:
     """The arguments with `first` in front, and with variables that the current trace may change."""
     holders = {i: x for i, x in enumerate(originals) if i == 0 or variables_in([x])}
     copies = jax.tree.map(lambda x: x, holders) | {0: first}
@@ -85,14 +85,14 @@ def writable(originals: list[Any], first: Any) -> list[Any]:
 class Watch:
     """Notices what a function does to the variables and modules in its arguments."""
 
-    def __init__(self, arguments: list[Any]) -> None:
+    def __init__(self, arguments: list[Tree]) -> None:
         self._variables = variables_in(arguments)
         self._values = [jax.tree.leaves(variable) for variable in self._variables]
         nodes = (x for argument in arguments for x in _nodes(argument, "Pytree"))
         self._modules = [x for x in nodes if _is_nnx(x, "Pytree")]
         self._attributes = _nodes(self._modules, "Variable")
 
-    def changed(self) -> dict[int, Any]:
+    def changed(self) -> dict[int, Tree]:
         """The variables that have new values, by their place in `variables_in`."""
         if not _are_same(self._attributes, _nodes(self._modules, "Variable")):
             raise ValueError(
@@ -107,11 +107,11 @@ class Watch:
         }
 
 
-def _are_same(old: list[Any], new: list[Any]) -> bool:
+def _are_same(old: Sequence[object], new: Sequence[object]) -> bool:
     return list(map(id, old)) == list(map(id, new))
 
 
-def _nodes(tree: Any, name: str) -> list[Any]:
+def _nodes(tree: Tree, name: str) -> list[Tree]:
     """The leaves of `tree`, with each instance of NNX's class `name` left whole."""
     try:
         return jax.tree.leaves(tree, lambda node: _is_nnx(node, name))
@@ -119,15 +119,15 @@ def _nodes(tree: Any, name: str) -> list[Any]:
         return []
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return _is_nnx(node, "Variable")
 
 
-def _is_nnx(node: Any, name: str) -> bool:
+def _is_nnx(node: object, name: str) -> bool:
     kind: type = type(node)
     return _descends(kind, name)
 
 
 @functools.cache
-def _descends(kind: Any, name: str) -> bool:
+def _descends(kind: type, name: str) -> bool:
     return any(c.__name__ == name and c.__module__.startswith("flax.nnx") for c in kind.__mro__)

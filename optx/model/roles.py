@@ -22,7 +22,7 @@ class Role:
     Attributes:
         kind: "embedding", "hidden" (a matrix), "head", "vector", "other", "unused" or "unsure".
         axes: What each axis of the leaf counts: "in", "out", or "stack" for layers and experts. An
-            embedding's vocabulary is "in". Empty for the other kinds, and where it isn't known.
+            embedding's vocabulary is "in". Empty for a leaf that is no matrix.
         parts: The sizes of a fused kernel's parts along its first "out" axis. Empty if it is whole.
         layers: The axis that counts scanned layers, for a leaf of any kind.
         tied: Whether an embedding is also the output head.

@@ -1,11 +1,16 @@
 """Which rows of a table a `gather`, `dynamic_slice` or `slice` reads."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
+
+from optx.arrays.jax_names import Parameters
+from optx.model.roles import Shape
 
 
 class Read(NamedTuple):
@@ -19,7 +24,7 @@ class Read(NamedTuple):
     """How many of the table's first axes the indices span."""
 
 
-def _gather(params: dict[str, Any], shape: tuple[int, ...], starts: jax.Array) -> Read | None:
+def _gather(params: Parameters, shape: Shape, starts: jax.Array) -> Read | None:
     axes, sizes = params["dimension_numbers"], tuple(params["slice_sizes"])
     depths = (k for k in range(1, max(len(shape), 2)) if sizes == (1,) * k + shape[k:])
     depth = next(depths, None)
@@ -41,7 +46,7 @@ def _gather(params: dict[str, Any], shape: tuple[int, ...], starts: jax.Array) -
     return Read(rows, axes.offset_dims, depth)
 
 
-def _dynamic_slice(params: dict[str, Any], shape: tuple[int, ...], *starts: Any) -> Read | None:
+def _dynamic_slice(params: Parameters, shape: Shape, *starts: ArrayLike) -> Read | None:
     count, *width = params["slice_sizes"]
     if tuple(width) != shape[1:]:
         return None
@@ -49,7 +54,7 @@ def _dynamic_slice(params: dict[str, Any], shape: tuple[int, ...], *starts: Any)
     return Read(first + jnp.arange(count), tuple(range(1, len(shape))))
 
 
-def _slice(params: dict[str, Any], shape: tuple[int, ...]) -> Read | None:
+def _slice(params: Parameters, shape: Shape) -> Read | None:
     strides = params["strides"] or (1,) * len(shape)
     rows, *others = map(range, params["start_indices"], params["limit_indices"], strides)
     if tuple(map(len, others)) != shape[1:]:
@@ -57,8 +62,8 @@ def _slice(params: dict[str, Any], shape: tuple[int, ...]) -> Read | None:
     return Read(jnp.arange(rows.start, rows.stop, rows.step), tuple(range(1, len(shape))))
 
 
-def _signed(starts: Any, length: int) -> jax.Array:
-    """`starts` as ints. An unsigned one that the cast would wrap round lands past the end."""
+def _signed(starts: ArrayLike, length: int) -> jax.Array:
+    """`starts` as ints. An unsigned one that the cast would wrap around lands past the end."""
     starts = jnp.asarray(starts)
     signed = starts.astype(int)
     if jnp.issubdtype(starts.dtype, jnp.unsignedinteger):
@@ -66,7 +71,7 @@ def _signed(starts: Any, length: int) -> jax.Array:
     return signed
 
 
-READERS: dict[str, Any] = {
+READERS: dict[str, Callable[..., Read | None]] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

@@ -7,7 +7,7 @@ that each lookup returns, and the derivative is taken with respect to those zero
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +17,35 @@ from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import partitioned
 from optx.base import masks, trees
+from optx.base.types import Gradient, Params, Tree, Updates
 from optx.model import nnx_variables
 from optx.model.lookups import Lookup, Table, WholeUseError, evaluate
 
+Floats: TypeAlias = dict[int, jax.Array]
+"""The leaves that take a gradient, by their place among all the leaves."""
+
 
 def sparse_value_and_grad(
-    fun: Callable[..., Any], tables: masks.Patterns, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    fun: Callable[..., Tree], tables: masks.Patterns, has_aux: bool = False
+) -> Callable[..., tuple[Tree, Updates]]:
     """`jax.value_and_grad` on the first argument, with `IndexedSlices` for the leaves in `tables`.
 
-    No table-sized array is built, and the result densified equals JAX's. A table may be read by any
-    number of whole-row lookups (`nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `t[ids]`, `t[:n]`),
-    after a cast or scaling, and inside `jit`, `vmap` and `remat`. One from which no ids select may
-    be used whole, as `t[:n]` is at full length, and then all its rows are listed. Any other use
-    that the value depends on, such as a tied output layer or a lookup inside `scan`, is an error
-    naming the operation.
+    Use it when a step reads few rows of a large embedding table. The gradient lists only those
+    rows, so no array of the table's size is built. Made dense, it equals JAX's gradient.
 
-    As under `nnx.grad`, what `fun` writes to the NNX variables in its arguments is kept, so dropout
-    and batch norm advance.
+    A table may be read by any number of lookups of whole rows (`nn.Embed`, `nnx.Embed`,
+    `eqx.nn.Embedding`, `t[ids]`, `t[:n]`), after a cast or a scaling, and inside `jit`, `vmap` and
+    `remat`. A table that no ids select from may also be used whole, as `t[:n]` is at full length,
+    and then its gradient lists all its rows. Tree other use that the value depends on is an error
+    that names the operation. A tied output layer is such a use, and so is a lookup inside `scan`.
+
+    What `fun` writes to the NNX variables in its arguments is kept, as it is under `nnx.grad`, so
+    dropout and batch norm advance.
 
     Args:
-        fun: Returns a scalar, or `(scalar, aux)` with `has_aux`.
+        fun: The loss, which takes the parameters first and returns a scalar.
         tables: One pattern or several, for the leaves that are only looked up.
-        has_aux: Whether `fun` returns a pair.
+        has_aux: Whether `fun` returns a pair of the scalar and anything else.
 
     Examples:
         >>> import jax.numpy as jnp, optx
@@ -54,14 +60,14 @@ def sparse_value_and_grad(
     tables = masks.as_patterns("tables", tables)
 
     @functools.wraps(fun)
-    def value_and_grad(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad(params: Params, *args: Tree, **kwargs: Tree) -> tuple[Tree, Updates]:
         paths, leaves, treedef = trees.flatten(params)
         places = nnx_variables.differentiated(params, treedef.unflatten(range(len(leaves))))
         floats = {i: jnp.asarray(leaves[i]) for i in places if is_inexact(leaves[i])}
         chosen = _chosen(tables, paths, floats)
         arguments = [params, *args, *kwargs.values()]
 
-        def flat_fun(floats: dict[int, jax.Array]) -> Any:
+        def flat_fun(floats: Floats) -> Tree:
             rebuilt = treedef.unflatten([floats.get(i, x) for i, x in enumerate(leaves)])
             given = nnx_variables.writable(arguments, rebuilt)
             watch = nnx_variables.Watch(given)
@@ -84,28 +90,24 @@ def sparse_value_and_grad(
 
 
 def sparse_grad(
-    fun: Callable[..., Any], tables: masks.Patterns, has_aux: bool = False
-) -> Callable[..., Any]:
-    """`jax.grad` on the first argument, with the sparse leaves of `sparse_value_and_grad`.
+    fun: Callable[..., Tree], tables: masks.Patterns, has_aux: bool = False
+) -> Callable[..., Tree]:
+    """`jax.grad` on the first argument, with `IndexedSlices` for the leaves in `tables`.
 
-    Examples:
-        >>> import jax.numpy as jnp, optx
-        >>> loss = lambda params, ids: params["table"][ids].sum()
-        >>> grads = optx.sparse_grad(loss, "table")({"table": jnp.ones(4)}, jnp.array([1, 1, 3]))
-        >>> print(grads["table"].to_dense())
-        [0. 2. 0. 1.]
+    Use it in place of `sparse_value_and_grad` when you don't need the loss itself. The arguments
+    are those of `sparse_value_and_grad`.
     """
     value_and_grad = sparse_value_and_grad(fun, tables, has_aux)
 
     @functools.wraps(fun)
-    def grad(params: Any, *args: Any, **kwargs: Any) -> Any:
+    def grad(params: Params, *args: Tree, **kwargs: Tree) -> Tree:
         value, gradient = value_and_grad(params, *args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
     return grad
 
 
-def _chosen(tables: masks.Patterns, paths: list[str], floats: dict[int, Any]) -> dict[int, str]:
+def _chosen(tables: masks.Patterns, paths: list[str], floats: Floats) -> dict[int, str]:
     """The path of each table, by its place among the leaves."""
     if not floats:
         raise ValueError("The first argument holds no float arrays; pass a pytree of parameters.")
@@ -118,19 +120,21 @@ def _chosen(tables: masks.Patterns, paths: list[str], floats: dict[int, Any]) ->
 
 
 def _differentiate(
-    fun: Callable[..., Any], floats: dict[int, jax.Array], tables: dict[int, str]
-) -> tuple[Any, Any, dict[int, Any]]:
+    fun: Callable[..., Tree], floats: Floats, tables: dict[int, str]
+) -> tuple[jax.Array, Tree, dict[int, Gradient]]:
     """The value and the extras that `fun(floats)` returns, and the value's gradient."""
     traced, shapes = jax.make_jaxpr(fun, return_shape=True)(floats)
     indexed: set[int] = set()
 
-    def run(dense: dict[int, Any], zeros: Any, tripwire: Any) -> tuple[Any, Any]:
+    def run(
+        dense: Floats, zeros: list[jax.Array] | None, tripwire: float
+    ) -> tuple[jax.Array, Tree]:
         inputs = [dense[i] if i in dense else Table(i, tables[i], x) for i, x in floats.items()]
         outputs, lookups = evaluate(traced, inputs, zeros, tripwire, indexed)
         value, extras = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
         return value, (extras, lookups)
 
-    def differentiate(dense: dict[int, Any]) -> Any:
+    def differentiate(dense: Floats) -> Tree:
         found = jax.eval_shape(lambda: run(dense, None, 0.0)[1][1])
         zeros = [jnp.zeros_like(lookup.rows) for lookup in found]
         try:
@@ -161,15 +165,15 @@ def _differentiate(
 class _Constant:
     """Carries a part of `aux` that is no array, such as a string, through the trace."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
-def _wrap(x: Any) -> Any:
+def _wrap(x: object) -> object:
     return x if jax_names.can_be_traced(x) else _Constant(x)
 
 
-def _unwrap(x: Any) -> Any:
+def _unwrap(x: object) -> object:
     return x.value if isinstance(x, _Constant) else x
 
 

@@ -17,7 +17,7 @@ IDS, X = ints(2, 6), floats(2, 6, 8)
 TABLE = (50, 8), "embedding in out"
 HEAD = (8, 50), "head in out"
 UP, DOWN = ((8, 32), "hidden in out"), ((32, 8), "hidden in out")
-ROUTER = (8, 4), "other"
+ROUTER = (8, 4), "other in out"
 
 
 def check_block(block, **leaves):

@@ -1,55 +1,60 @@
 """Find the axes that count experts, where a product treats them like inputs or outputs."""
 
+import collections
+
 from optx.model.reading import axes, flow
 from optx.model.reading.axes import Dimension
+from optx.model.reading.graph import Node, Value
 from optx.model.reading.heads import Layers
 from optx.model.reading.uses import KERNEL, Use
 from optx.model.views import IN, OUT, STACK
 
 
 class Experts:
-    """The dimensions that a router gives out or chooses along, or that a layer is batched over."""
+    """Experts are what a router gives out or chooses along, and what a layer is batched over."""
 
     def __init__(self, layers: Layers) -> None:
         self._signs, self._flow = layers.signs, layers.flow
-        uses, dimensions = layers.signs.uses, layers.signs.dimensions
-        self._dimensions = dimensions
+        uses, self._dimensions = layers.signs.uses, layers.signs.dimensions
         self._batched: set[Dimension] = set()
+        self._routed: set[Dimension] = set()
+        self._plain: set[Dimension] = set()  # Heads, or other pieces of one wider axis.
+        self._routers: dict[int, flow.Sources] = collections.defaultdict(int)
         for use in (use for found in uses.of.values() for use in found if use.kind == KERNEL):
             stacks = (place for place in use.track.places if use.labels[place] == STACK)
-            self._batched |= dimensions.all_of(use.weight, stacks)
-        self._routed: set[Dimension] = set()
-        routers: dict[int, flow.Sources] = {}
-        for source in self._flow.sources:
-            if source.kind == flow.LAYER and layers.is_router(source):
-                self._routed |= dimensions.all_of(source.output, source.features)
-                routers[source.outputs] = routers.get(source.outputs, 0) | source.bit
+            self._batched |= self._dimensions.all_of(use.weight, stacks)
+        for layer in filter(layers.is_router, self._flow.each(self._flow.kinds[flow.LAYER])):
+            self._routed |= self._dimensions.all_of(layer.output, layer.features)
+            self._routers[layer.outputs] |= layer.bit
         for node in uses.graph.nodes:
-            if node.op == "eq" or node.op in axes.SCATTERS:  # The choice is spread out again.
-                y = node.output
-                if y.shape and routers.get(y.shape[-1], 0) & self._flow.upstream[y]:
-                    self._routed |= dimensions.all_of(y, [len(y.shape) - 1])
-        self.has_router = bool(routers)
-        self._gates = {
-            dimension
-            for source in self._flow.sources
-            if source.kind == flow.LAYER and source.bit & self._signs.gating
-            if len(features := dimensions.all_of(source.output, source.features)) == 1
-            for dimension in features
-        }
+            self._visit(node)
+
+    @property
+    def has_router(self) -> bool:
+        """Whether the model routes anywhere."""
+        return bool(self._routers)
+
+    def are_chosen(self, count: int, x: Value) -> bool:
+        """Whether `x` depends on a router's choice among `count` experts."""
+        return bool(self._routers.get(count, 0) & self._flow.upstream[x])
 
     def among(self, use: Use, side: str) -> list[int]:
         """The axes of a kernel, on the `side` "in" or "out", that count experts."""
         places = self._places(use, side)
-        experts = self._batched | self._routed if len(places) > 1 else set()
-        found = [place for place in places if self._dimensions.of(use.weight, place) in experts]
+        dimensions = {place: self._dimensions.of(use.weight, place) for place in places}
+        found = [i for i, x in dimensions.items() if x in self._batched or x in self._routed]
         return found if len(found) < len(places) else []
 
-    def may_be_among(self, use: Use, side: str) -> bool:
-        """Whether something that is no router weighs one of several axes on that side."""
-        places = self._places(use, side)
-        gated = [self._dimensions.of(use.weight, place) in self._gates for place in places]
-        return len(places) > 1 and any(gated) and not self.among(use, side)
+    def may_be_among(self, use: Use, side: str, fused: set[int]) -> bool:
+        """Whether nothing shows why that side has several axes, besides those that are `fused`."""
+        places = set(self._places(use, side)).difference(self.among(use, side), fused)
+        data = use.node.inputs[1 - use.place]
+        if len(places) < 2 or (side == IN and not self._flow.is_activation(data)):
+            return False
+        is_merging = side == OUT and self._flow.latest[data] & self._signs.softmaxed
+        return bool(is_merging) or self._plain.isdisjoint(
+            self._dimensions.all_of(use.weight, places)
+        )
 
     def packed(self, use: Use, side: str) -> tuple[int, bool] | None:
         """How many experts share the only axis on that side, and whether each is one block."""
@@ -61,6 +66,18 @@ class Experts:
                     value, axis = factor
                     return value.shape[axis], factor == factors[0]
         return None
+
+    def _visit(self, node: Node) -> None:
+        y = node.output
+        if node.op == "eq" or node.op in axes.SCATTERS:  # A choice is spread out again.
+            if y.shape and self.are_chosen(y.shape[-1], y):
+                self._routed |= self._dimensions.all_of(y, [len(y.shape) - 1])
+        elif node.op == "reshape":
+            for whole in self._dimensions.all_of(y) | self._dimensions.all_of(node.inputs[0]):
+                self._plain.update(*self._dimensions.factors(whole))
+        elif node.op in axes.PRODUCTS and axes.contracted(node):
+            batch = set(axes.links(node, 0)).difference(axes.free(node, 0))
+            self._plain |= self._dimensions.all_of(y, (j for _, j in batch))
 
     def _places(self, use: Use, side: str) -> list[int]:
         """The long axes of the kernel on one side, unless attention shows that they are heads."""

@@ -1,5 +1,6 @@
 """Tell a hidden matrix from an output head, a router, or a table that only looks like a layer."""
 
+import collections
 from typing import NamedTuple
 
 from optx.model.reading import axes, flow, one_hots
@@ -28,6 +29,9 @@ class Layers:
         self._table_widths = {table.outputs for table in tables}
         self._vocabularies = {table.inputs for table in tables} - self._table_widths
         self._hidden_widths = {(layer.inputs, layer.outputs) for layer in signs.later}
+        self._by_width: dict[int, Sources] = collections.defaultdict(int)
+        for source in self.flow.sources:
+            self._by_width[source.outputs] |= source.bit & ~signs.repeats
         self._before_layers: Sources = 0
         for taker in signs.later.values():
             self._before_layers |= self.flow.upstream[taker.takes[0]]
@@ -87,7 +91,7 @@ class Layers:
         if head in (None, layer) or given.maker or layer.output.op == "conv_general_dilated":
             return False
         is_sequence = len(given.shape) > 2 and not head.bit & self.signs.compared
-        is_text = head.bit & self.signs.softmaxed or is_sequence
+        is_text = head.bit & self.signs.softmaxed or (is_sequence and layer.inputs > layer.outputs)
         fits = given.shape[-1:] == (layer.inputs,) and layer.inputs > 1
         return bool(is_text) and fits and one_hots.numbers(given) is None
 
@@ -106,7 +110,8 @@ class Layers:
             return None
         if shows(signs.beside_input):
             return "its output is put beside an input, as an actor's is for a critic"
-        if previous is None or self._restores_width(layer):
+        is_known_width = self._by_width[layer.outputs] & self.flow.upstream[layer.takes[0]]
+        if previous is None or is_known_width or self._restores_width(layer):
             return None
         narrows = layer.outputs < layer.inputs
         if shows(signs.added & ~signs.squashed):
@@ -116,8 +121,8 @@ class Layers:
         if shows(signs.squashed & ~signs.added) and previous.bit & signs.rectified:
             return "its output is squashed, where the layer before it is rectified"
         is_waist = narrows and layer.outputs < later.outputs and not self._is_code(layer)
-        # With nothing in between, the two layers are the factors of one.
-        if is_waist and shows(signs.biased | signs.squashed):
+        is_adapter = later.bit & signs.added and not shows(signs.biased | signs.squashed)
+        if is_waist and not is_adapter:
             return "the model narrows here and widens again"
         return None
 
@@ -150,11 +155,18 @@ class Layers:
             or self._restores_width(layer)
         )
         widens = layer.outputs > layer.inputs and shows(activated)
-        if previous and previous.bit & signs.squashed & ~signs.rectified:
-            activated |= signs.squashed  # In a network of tanh, that is no sign of a head.
+        is_all_tanh = previous and previous.bit & signs.squashed & ~signs.rectified
+        if is_all_tanh or layer.inputs == layer.outputs:  # Otherwise a tanh bounds a head.
+            activated |= signs.squashed
         if shows(activated & signs.returned):
             return HIDDEN if has_hidden_width or widens else _head_or_not("has an activation")
-        return _head_or_not("has a hidden layer's width") if has_hidden_width else HEAD
+        reads_stream = previous and previous.bit & signs.residual
+        if has_hidden_width and not reads_stream:
+            return _head_or_not("has a hidden layer's width")
+        is_block = previous and previous.inputs == layer.outputs < layer.inputs
+        if is_block and shows(signs.returned & ~signs.fed & ~signs.squashed):
+            return _head_or_not("undoes the widening of the layer before it")
+        return HEAD
 
     def _previous(self, layer: Source) -> Source | None:
         return self.flow.newest(self.flow.latest[layer.takes[0]], flow.LAYER, flow.FROZEN)

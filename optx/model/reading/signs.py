@@ -152,7 +152,7 @@ class Signs:
                 self.added |= own
                 self.adapting |= own if others & self.flow.kinds[flow.FROZEN] else 0
         is_product = node.op == "mul" or node.op in axes.PRODUCTS
-        if is_product and self.carried(other) & ~latest and _size(x) < _size(other):
+        if is_product and others & ~latest and _size(x) < _size(other):
             self.gating |= latest & ~others
 
     def _find_later_layers(self) -> None:
@@ -162,7 +162,10 @@ class Signs:
             is_live = any(uses.graph.arguments[leaf] in uses.graph.live for leaf in taker.leaves)
             if not (is_live or taker.output in uses.graph.live):
                 continue
-            taken = _union(self.flow.latest[x] for x in taker.takes)
+            # A layer's kernel may be modulated by another layer.
+            is_layer = taker.kind == flow.LAYER and taker.output.maker
+            operands = taker.output.maker.inputs if is_layer else taker.takes
+            taken = _union(self.flow.latest[x] for x in operands)
             if taker.kind in (flow.ATTENTION, flow.OPAQUE):
                 self.attended |= taken
             if taker.kind == flow.OPAQUE and not taker.leaves:

@@ -31,7 +31,9 @@ def trace(fn: Model, params: Params, args: Sequence[Tree], kwargs: Mapping[str, 
     """Trace the arrays among the arguments, and pass everything else as it is."""
     paths, leaves, treedef = trees.flatten(params)
     trained = nnx_variables.trained(params, treedef.unflatten(range(len(leaves))))
-    weights = [i for i in trained if _is_array(leaves[i]) and is_inexact(leaves[i])]
+    # A float is a weight where jax.grad would take it, and a setting in an Equinox module.
+    is_plain = all(x is None or _is_array(x) or is_inexact(x) for x in leaves)
+    weights = [i for i in trained if is_inexact(leaves[i]) and (is_plain or _is_array(leaves[i]))]
     if not weights:
         raise ValueError(
             "params holds no float arrays; pass the parameters, or their shapes from "

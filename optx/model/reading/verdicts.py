@@ -46,16 +46,13 @@ class _Judge:
         """The axis that a loop runs along, or that Python's does, one slice after another."""
         if leaf in self.uses.scanned:
             return self.uses.scanned[leaf]
-        found = [use for use in self.uses.of[leaf] if use.track.windows]
-        if not found:
+        firsts = {x.track.windows[0]: x for x in reversed(self.uses.of[leaf]) if x.track.windows}
+        if len(firsts) < 2:
             return None
-        first, last = found[0], found[-1]
-        axis, _, _ = first.track.windows[0]
-        taken = {use.track.windows[0] for use in found}
-        is_sliced = taken == {(axis, i, i + 1) for i in range(first.track.shape[axis])}
-        between = self.flow.upstream[last.node.output] & ~self.flow.upstream[first.node.output]
-        follows = first.source is None or first.source.bit & self.flow.upstream[last.node.output]
-        is_serial = follows and between & self.flow.kinds[flow.LAYER]
+        (axis, _, _), first, last = min(firsts), firsts[min(firsts)], firsts[max(firsts)]
+        is_sliced = firsts.keys() == {(axis, i, i + 1) for i in range(first.track.shape[axis])}
+        before, after = (self.flow.upstream[use.node.output] for use in (first, last))
+        is_serial = not before & ~after and after & ~before & self.flow.kinds[flow.LAYER]
         return axis if is_sliced and is_serial and first.track.gone.get(axis) == PICKED else None
 
     def _role(self, leaf: int, shape: Shape) -> Role:
@@ -85,7 +82,10 @@ class _Judge:
 
     def _table(self, lookup: Use, kernels: Sequence[Use]) -> Role:
         words = _words(lookup.track, lookup.labels, is_table=True)
-        if OUT not in words:
+        is_bias = lookup.source and self.experts.are_chosen(
+            lookup.source.inputs, lookup.node.output
+        )
+        if OUT not in words or is_bias:
             return Role("vector")
         tied = any(use.source and self.layers.is_tied_head(use.source) for use in kernels)
         return Role("embedding", words, tied=tied)
@@ -146,7 +146,7 @@ class _Judge:
         if OUT not in words and kind != "head":
             return Role("vector")
         if kind == "other":
-            return Role(kind, reason=reason)
+            return Role(kind, words, reason=reason)
         swapped = tuple({IN: OUT, OUT: IN}.get(word, word) for word in words)
         for other in on_data[1:]:
             theirs = _words(other.track, self._labels(other))
@@ -162,8 +162,6 @@ class _Judge:
 
     def _with_parts(self, words: tuple[str, ...], use: Use, kernels: Sequence[Use]) -> Role:
         track, shape = use.track, use.track.shape
-        if any(self.experts.may_be_among(use, side) for side in (IN, OUT)):
-            raise _Unsure("a gate weighs one of its axes, which may count experts or heads")
         for axis in (i for i, word in enumerate(words) if word == IN):
             slices = {(a, b) for x in kernels for i, a, b in x.track.windows if i == axis}
             are_equal = len({b - a for a, b in slices}) == 1 and parts.tile(slices, shape[axis])
@@ -174,18 +172,27 @@ class _Judge:
                 or self.experts.packed(use, IN)
             ):
                 raise _Unsure(_packed(axis))
-        first, *others = (i for i, word in enumerate(words) if word == OUT)
-        stacks = [i for i in others if 1 < len(self._parts(i, use, kernels)) == shape[i]]
+        sizes = {i: self._parts(i, use, kernels) for i, word in enumerate(words) if word == OUT}
+        first, *others = sizes
+        stacks = [i for i in others if 1 < len(sizes[i]) == shape[i]]
+        fused = {place for i in sizes if len(sizes[i]) > 1 for place in track.along[i]}
+        if any(self.experts.may_be_among(use, side, fused) for side in (IN, OUT)):
+            raise _Unsure("its inputs or outputs span several axes, and one may count experts")
         words = tuple(STACK if i in stacks else word for i, word in enumerate(words))
-        return Role("hidden", words, self._parts(first, use, kernels))
+        return Role("hidden", words, sizes[first])
 
     def _parts(self, axis: int, use: Use, kernels: Sequence[Use]) -> list[int]:
-        track, length = use.track, use.track.shape[axis]
-        slices = {(a, b) for x in kernels for i, a, b in x.track.windows if i == axis}
-        if parts.tile(slices, length):
-            return [end - begin for begin, end in sorted(slices)]
-        places, labels = track.along[axis], self._labels(use)
-        if not places or slices or track.is_joined:
+        """The sizes of the slices along `axis` that are applied apart, or whose outputs part."""
+        length = use.track.shape[axis]
+        slices = {(a, b): x for x in reversed(kernels) for i, a, b in x.track.windows if i == axis}
+        if slices and not parts.tile(slices, length):
+            return []
+        pieces = sorted(slices.items()) or [((0, length), use)]
+        return [n for (a, b), x in pieces for n in self._parts_of_slice(axis, x, b - a) or [b - a]]
+
+    def _parts_of_slice(self, axis: int, use: Use, length: int) -> list[int]:
+        track, places, labels = use.track, use.track.along[axis], self._labels(use)
+        if not places or track.is_joined:
             return []
         packed = self.experts.packed(use, OUT)
         if axis in track.gone or STACK in map(labels.get, places[1:]) or (packed and not packed[1]):
@@ -196,7 +203,7 @@ class _Judge:
         # A shard's slices lie interleaved in the leaf, and so do those of an axis merged behind.
         held = math.prod(use.weight.shape[place] for place in places)
         merged = [i for i in track.long_axes if places[0] in track.along[i]]
-        if merged[:1] != [axis] or held != math.prod(track.shape[i] for i in merged):
+        if merged[:1] != [axis] or held != length * math.prod(track.shape[i] for i in merged[1:]):
             return []
         start = use.node.output, dict(axes.links(use.node, use.place))[places[0]]
         sizes = [share * length for share in parts.of_output(start, self.signs.streams)]
