@@ -1,6 +1,7 @@
 """Compare `read_model` with the labels in zoo.py, and fail if it is wrong without saying unsure.
 
-    pip install dm-haiku gemma==3.3.0 keras==3.15.0 keras-hub "transformers<5"
+    pip install jax==0.8.0 flax==0.12.0 dm-haiku "transformers<5" keras==3.15.0 keras-hub \\
+        gemma==3.3.0 kauldron==1.3.0 "typeguard<4.5"
     python -m benchmarks.read_models [pattern ...]
 
 Nothing is downloaded, and no model is run.
@@ -52,7 +53,9 @@ def main(patterns: list[str]) -> int:
         roles, misses = read_without_names(model), []
         for (path, role), leaf in zip(roles.items(), jax.tree.leaves(model.params), strict=True):
             if label(role) != (wanted := expected(model, path, leaf.shape)):
-                misses.append((role.kind, f"{path} {leaf.shape} is {wanted}, and was read as {role}"))
+                misses.append(
+                    (role.kind, f"{path} {leaf.shape} is {wanted}, and was read as {role}")
+                )
         kinds = {kind for kind, _ in misses}
         outcome = "wrong" if kinds - {"unsure"} else "unsure" if kinds else "right"
         tally[outcome] += 1

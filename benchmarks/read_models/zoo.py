@@ -115,7 +115,12 @@ def keras_hub_model(name, labels, **options):
     def make(keras):
         import keras_hub
 
-        sizes = {"vocabulary_size": 1000, "num_layers": 2, "hidden_dim": 64, "intermediate_dim": 176}
+        sizes = {
+            "vocabulary_size": 1000,
+            "num_layers": 2,
+            "hidden_dim": 64,
+            "intermediate_dim": 176,
+        }
         backbone = getattr(keras_hub.models, f"{name}Backbone")(**sizes, **options)
         return getattr(keras_hub.models, f"{name}CausalLM")(backbone, preprocessor=None)
 
@@ -158,15 +163,29 @@ def _models():
         "*/wte/*": "embedding tied",
     }
     yield "gpt2", text("GPT2LMHeadModel", gpt2)
-    yield "gpt-neo", text("GPTNeoForCausalLM", {"*/wte/*": "embedding tied"}, num_layers=2, attention_types=[[["global", "local"], 1]])
+    yield (
+        "gpt-neo",
+        text(
+            "GPTNeoForCausalLM",
+            {"*/wte/*": "embedding tied"},
+            num_layers=2,
+            attention_types=[[["global", "local"], 1]],
+        ),
+    )
     yield "gptj", text("GPTJForCausalLM", head)
     yield "llama", text("LlamaForCausalLM", head)
-    yield "mistral", text("MistralForCausalLM", head, max_position_embeddings=512, sliding_window=32)
+    yield (
+        "mistral",
+        text("MistralForCausalLM", head, max_position_embeddings=512, sliding_window=32),
+    )
     yield "hf-gemma", text("GemmaForCausalLM", tokens, max_position_embeddings=512)
     yield "bloom", text("BloomForCausalLM", word, hidden_size=1024)
     yield "opt", text("OPTForCausalLM", tokens)
     yield "xglm", text("XGLMForCausalLM", tokens)
-    yield "bert-pretraining", text("BertForPreTraining", word | {"*/seq_relationship/kernel": "head in out"})
+    yield (
+        "bert-pretraining",
+        text("BertForPreTraining", word | {"*/seq_relationship/kernel": "head in out"}),
+    )
     yield "bert-backbone", text("BertModel", {})
     yield "bert-qa", text("BertForQuestionAnswering", {"qa_outputs/kernel": "head in out"})
     yield "roberta", text("RobertaForSequenceClassification", {"*/out_proj/kernel": "head in out"})
@@ -188,7 +207,15 @@ def _models():
     yield "vit", text("ViTForImageClassification", head, pixels)
     bias = {"*_table": EMBEDDING, **head}
     yield "beit", text("BeitForImageClassification", bias, pixels, use_relative_position_bias=True)
-    yield "dinov2", text("Dinov2ForImageClassification", {"*/mask_token": "unused", **head}, pixels, use_swiglu_ffn=False)
+    yield (
+        "dinov2",
+        text(
+            "Dinov2ForImageClassification",
+            {"*/mask_token": "unused", **head},
+            pixels,
+            use_swiglu_ffn=False,
+        ),
+    )
     yield "clip", text("CLIPModel", {"*/class_embedding": VECTOR}, {"input_ids": IDS, **pixels})
     yield "resnet", text("ResNetForImageClassification", head, pixels)
     yield "resnet-backbone", text("ResNetModel", {}, pixels)
@@ -199,7 +226,12 @@ def _models():
 
     nets = functools.partial(functools.partial, haiku)
     images, last = floats(2, 64, 64, 3), {"*/logits/w": "head in out"}
-    yield "haiku-mlp", nets(lambda hk, x: hk.nets.MLP([300, 100, 10])(x), floats(2, 784), {"*_2/w": "head in out"})
+    yield (
+        "haiku-mlp",
+        nets(
+            lambda hk, x: hk.nets.MLP([300, 100, 10])(x), floats(2, 784), {"*_2/w": "head in out"}
+        ),
+    )
     yield "haiku-resnet", nets(lambda hk, x: hk.nets.ResNet50(1000)(x, True), images, last)
     depthwise = {"*/depthwise_conv/w": OTHER, **last}
     yield "haiku-mobilenet", nets(lambda hk, x: hk.nets.MobileNetV1()(x, True), images, depthwise)

@@ -235,6 +235,28 @@ def test_experts_packed_along_an_axis():
         check_block(block, router=ROUTER, up=up, down=((64, 8), "unsure"))
 
 
+def test_experts_of_one_matrix():
+    def model(x, router, w, head):
+        return relu(jnp.einsum("btd,edf,bte->btf", x, w, softmax(x @ router))) @ head
+
+    check(model, X, router=ROUTER, w=((4, 8, 8), "hidden stack in out"), head=HEAD)
+
+
+def test_a_kernel_changed_by_data_is_no_table():
+    def model(x, a, b, up, head):
+        return relu(x @ (up + a @ b)) @ head
+
+    check(model, X, floats(8, 2), floats(2, 8), up=((8, 8), "unsure"), head=HEAD)
+
+
+def test_weights_that_make_another_layers_kernel():
+    def model(x, z, style, w, head):
+        return relu(x @ (w * (z @ style)[..., None])) @ head
+
+    square = (8, 8), "hidden in out"
+    check(model, X, floats(2, 8), style=square, w=square, head=HEAD)
+
+
 def test_experts_weighed_by_an_input_are_unsure():
     def model(x, g, up, down):
         return x + summed(x, g, up, down)

@@ -30,7 +30,6 @@ FUNCTIONS = [
 ]
 # These don't explain all their arguments yet. Add no name to them.
 UNEXPLAINED = {
-    "sparse_grad",
 }
 
 

@@ -7,7 +7,8 @@ The stages run in this order:
 - `uses` follows each leaf, as a `Track`, to the places where it meets data. On the way, `flow`
   records the sources of each value: the inputs, tables and layers that it comes from.
 - `signs` notes what happens to each layer's output.
-- `verdicts` gives the roles, and asks `heads`, `experts` and `parts` about the matrices.
+- `verdicts` gives the roles, and leaves a layer's matrix to `kernels`. That asks `heads` for its
+  kind, `experts` about its axes, and `parts` where it is cut.
 
 Each stage passes over the graph a fixed number of times.
 """
@@ -15,9 +16,10 @@ Each stage passes over the graph a fixed number of times.
 from collections.abc import Callable
 
 from optx.base.types import Params, Tree
-from optx.model.reading import tracing, verdicts
+from optx.model.reading import tracing
 from optx.model.reading.axes import Dimensions
 from optx.model.reading.uses import Uses
+from optx.model.reading.verdicts import Verdicts
 from optx.model.roles import Roles
 
 
@@ -63,6 +65,6 @@ def read_model(fn: Callable[..., Tree], params: Params, /, *inputs: Tree, **kwar
         )
     graph, paths, data = tracing.trace(fn, params, inputs, kwargs)
     leaves = graph.arguments[: len(paths)]
-    roles = verdicts.roles(Uses(graph, Dimensions(graph), leaves, data), len(paths))
-    shapes = {path: leaf.shape for path, leaf in zip(paths, leaves, strict=True)}
-    return Roles(dict(zip(paths, roles, strict=True)), shapes)
+    verdicts = Verdicts(Uses(graph, Dimensions(graph), leaves, data))
+    roles = {path: verdicts.role(leaf) for leaf, path in enumerate(paths)}
+    return Roles(roles, {path: leaf.shape for path, leaf in zip(paths, leaves, strict=True)})

@@ -95,6 +95,16 @@ def groups(node: Node) -> Sequence[int]:
     return ragged.rhs_group_dimensions if ragged else ()
 
 
+def indexed(node: Node) -> list[int]:
+    """The axes of which a gather or a dynamic slice takes single entries."""
+    shape, sizes = node.inputs[0].shape, node.params["slice_sizes"]
+    if node.op == "gather":
+        moving = node.params["dimension_numbers"].start_index_map
+    else:
+        moving = [i for i, x in enumerate(node.inputs[1 : 1 + len(shape)]) if x.scalar() is None]
+    return [axis for axis in moving if sizes[axis] == 1 < shape[axis]]
+
+
 def is_depthwise(node: Node) -> bool:
     """Whether `node` is a convolution that doesn't mix channels."""
     if node.op != "conv_general_dilated" or node.params["feature_group_count"] == 1:

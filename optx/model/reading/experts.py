@@ -6,7 +6,7 @@ from optx.model.reading import axes, flow
 from optx.model.reading.axes import Dimension
 from optx.model.reading.graph import Node, Value
 from optx.model.reading.heads import Layers
-from optx.model.reading.uses import KERNEL, Use
+from optx.model.reading.uses import As, Use
 from optx.model.views import IN, OUT, STACK
 
 
@@ -20,7 +20,7 @@ class Experts:
         self._routed: set[Dimension] = set()
         self._plain: set[Dimension] = set()  # Heads, or other pieces of one wider axis.
         self._routers: dict[int, flow.Sources] = collections.defaultdict(int)
-        for use in (use for found in uses.of.values() for use in found if use.kind == KERNEL):
+        for use in (use for found in uses.of.values() for use in found if use.kind == As.KERNEL):
             stacks = (place for place in use.track.places if use.labels[place] == STACK)
             self._batched |= self._dimensions.all_of(use.weight, stacks)
         for layer in filter(layers.is_router, self._flow.each(self._flow.kinds[flow.LAYER])):
@@ -81,8 +81,8 @@ class Experts:
 
     def _places(self, use: Use, side: str) -> list[int]:
         """The long axes of the kernel on one side, unless attention shows that they are heads."""
-        layer, kinds = use.source, self._flow.kinds
-        if layer is None or use.node.op == "conv_general_dilated":
+        layer, kinds = use.layer, self._flow.kinds
+        if use.node.op == "conv_general_dilated":
             return []
         is_attention = {
             IN: self._flow.latest[layer.takes[0]] & (kinds[flow.ATTENTION] | kinds[flow.OPAQUE]),

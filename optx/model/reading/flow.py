@@ -31,6 +31,7 @@ class Source:
         output: The signal.
         features: The axes of `output` that count what the source gives out.
         takes: The data that goes in.
+        kernel: What a layer multiplies it by.
         leaves: The leaves that take part.
         inputs: How many features go in.
         outputs: How many come out.
@@ -41,6 +42,7 @@ class Source:
     output: Value
     features: Sequence[int] = ()
     takes: Sequence[Value] = ()
+    kernel: Value | None = None
     leaves: Sequence[int] = ()
     inputs: int = 0
     outputs: int = 0

@@ -162,10 +162,9 @@ class Signs:
             is_live = any(uses.graph.arguments[leaf] in uses.graph.live for leaf in taker.leaves)
             if not (is_live or taker.output in uses.graph.live):
                 continue
-            # A layer's kernel may be modulated by another layer.
-            is_layer = taker.kind == flow.LAYER and taker.output.maker
-            operands = taker.output.maker.inputs if is_layer else taker.takes
-            taken = _union(self.flow.latest[x] for x in operands)
+            taken = _union(self.flow.latest[x] for x in taker.takes)
+            if taker.kernel and taker.leaves:  # Another layer may modulate it.
+                taken |= self.flow.latest[taker.kernel]
             if taker.kind in (flow.ATTENTION, flow.OPAQUE):
                 self.attended |= taken
             if taker.kind == flow.OPAQUE and not taker.leaves:

@@ -48,7 +48,7 @@ def trace(fn: Model, params: Params, args: Sequence[Tree], kwargs: Mapping[str, 
     def flat(model: Model, *arrays: jax.Array) -> list[jax.Array]:
         traced = dict(zip(places, arrays, strict=True))
         filled = [traced.get(i, x) for i, x in enumerate(everything)]
-        copies = treedef.unflatten(filled[:count]), structure.unflatten(filled[count:])
+        copies = treedef.unflatten(filled[:count]), jax.tree.unflatten(structure, filled[count:])
         first, (rest, keywords) = nnx_variables.shared_like((params, (args, kwargs)), copies)
         return list(_arrays_in(model(first, *rest, **keywords), set()))
 

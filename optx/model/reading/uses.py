@@ -6,6 +6,7 @@ normalization and the product of a LoRA's factors all leave it one.
 
 import collections
 import dataclasses
+import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,23 +17,27 @@ from optx.model.reading.graph import Graph, Node, Value
 from optx.model.reading.tracks import INNER, PICKED, SCANNED, Track
 from optx.model.views import IN, OUT, STACK
 
-KERNEL = "kernel"  # The matrix of a layer.
-LOOKUP = "lookup"  # Indexed by ids.
-PROJECTED = "projected"  # The right factor of a table that is looked up.
-FED = "fed"  # What a layer takes in, as learned queries are.
-JOINED = "joined"  # Put among activations, as a class token is.
-ADDED = "added"
-SCALING = "scaling"
-MIXED = "mixed"  # Applied to data in some way that mixes no features.
-FACTOR = "factor"  # Multiplied by another weight.
-HIDDEN_FROM_VIEW = "opaque"
+
+class As(enum.Enum):
+    """The ways to use a leaf."""
+
+    KERNEL = "the matrix of a layer"
+    LOOKUP = "a table that ids index"
+    PROJECTION = "the right factor of such a table"
+    INPUT = "what a layer takes in, as learned queries are"
+    JOINED = "put among activations, as a class token is"
+    ADDED = "added to data"
+    SCALE = "multiplied into data that has all its axes"
+    MIXED = "applied to data in another way that mixes no features"
+    FACTOR = "multiplied by another weight"
+    UNSEEN = "given to an operation that can't be seen into"
 
 
 @dataclasses.dataclass(frozen=True)
 class Use:
     """A leaf's meeting with data at `node`, whose input at `place` holds the leaf's `track`."""
 
-    kind: str
+    kind: As
     track: Track
     node: Node
     place: int
@@ -44,6 +49,12 @@ class Use:
     def weight(self) -> Value:
         """The value that holds the leaf."""
         return self.node.inputs[self.place]
+
+    @property
+    def layer(self) -> Source:
+        """The layer of a use as a kernel."""
+        assert self.source is not None
+        return self.source
 
 
 class Uses:
@@ -67,6 +78,7 @@ class Uses:
         self.tokens: set[Dimension] = set()
         self.statistics = 0
         self._layers: dict[int, flow.Sources] = collections.defaultdict(int)
+        self._loop_lengths: dict[Source, int | None] = {}
         self._tables: set[Value] = set()  # Weights that show signs of being a layer's input.
         for x in inputs:
             self.flow.add(flow.INPUT, [x])
@@ -78,10 +90,10 @@ class Uses:
         if node.op in axes.PRODUCTS:
             self._product(node)
         elif node.op == "counter":
-            self.flow.add(flow.COUNTER, node.outputs)
+            self._loop_lengths[self.flow.add(flow.COUNTER, node.outputs)] = node.params["length"]
         elif node.op not in axes.KNOWN:
             self._opaque(node)
-        elif node.op in ("gather", "dynamic_slice") and (indexed := _indexed_axes(node)):
+        elif node.op in ("gather", "dynamic_slice") and (indexed := axes.indexed(node)):
             self._index(node, indexed)
         elif any(x in self.weights for x in node.inputs):
             self._combine(node)
@@ -92,7 +104,7 @@ class Uses:
 
     def _note(self, use: Use) -> None:
         # A gradient penalty leaves the forward pass dead, and only that shows which way it runs.
-        if use.kind == KERNEL or self.graph.is_live(use.node):
+        if use.kind == As.KERNEL or self.graph.is_live(use.node):
             self.of[use.track.leaf].append(use)
 
     def _keep(self, node: Node, result: Value, tracks: Iterable[Track]) -> None:
@@ -108,7 +120,7 @@ class Uses:
     def _opaque(self, node: Node) -> None:
         tracks = self._tracks(node)
         for place, track in tracks:
-            self._note(Use(HIDDEN_FROM_VIEW, track, node, place))
+            self._note(Use(As.UNSEEN, track, node, place))
         takes = [x for x in node.inputs if x not in self.weights and self.flow.latest[x]]
         leaves = [track.leaf for _, track in tracks if track.is_matrix]
         if takes and (leaves or any(map(self.flow.is_activation, takes))):
@@ -144,7 +156,9 @@ class Uses:
         is_joined = node.op in axes.JOINS or (
             node.op == "select_n" and any(x.is_float for x in data)
         )
-        kind = ADDED if is_summed else JOINED if is_joined else SCALING if spans else MIXED
+        kind = (
+            As.ADDED if is_summed else As.JOINED if is_joined else As.SCALE if spans else As.MIXED
+        )
         self._note(Use(kind, track, node, place))
         if not track.is_matrix:
             return False
@@ -173,7 +187,7 @@ class Uses:
             self._look_up(node, 0, indexed, is_by_data)
         elif counter is None or self.flow.is_data(table):
             self._combine(node)
-        elif counter.output.maker.params["length"] in (None, table.shape[indexed[0]]):
+        elif self._loop_lengths[counter] in (None, table.shape[indexed[0]]):
             kept = [link for link in axes.links(node, 0) if link[0] not in indexed]
             self._keep(node, node.output, (x.moved(kept, SCANNED) for _, x in self._tracks(node)))
         else:
@@ -201,7 +215,14 @@ class Uses:
             is_indexed = not track.places.isdisjoint(indexed)
             if is_indexed or track.is_factor:
                 self._note(
-                    Use(LOOKUP if is_indexed else PROJECTED, track, node, place, labels, source)
+                    Use(
+                        As.LOOKUP if is_indexed else As.PROJECTION,
+                        track,
+                        node,
+                        place,
+                        labels,
+                        source,
+                    )
                 )
         if not is_by_data and node.op == "gather" and len(indexed) == 1:
             kept += [(indexed[0], j) for _, j in axes.links(node, 1)]
@@ -230,7 +251,7 @@ class Uses:
     def _compose(self, node: Node) -> None:
         tracks = self._tracks(node, (0, 1))
         for place, track in tracks:
-            self._note(Use(FACTOR, track, node, place))
+            self._note(Use(As.FACTOR, track, node, place))
         if not self.flow.has_input(node.output):
             moved = (track.moved(axes.links(node, place), INNER) for place, track in tracks)
             self._keep(node, node.output, moved)
@@ -253,7 +274,7 @@ class Uses:
         kernels = [] if is_input or not summed else _kernels(tracks, labels, weight)
         for track in tracks:
             if track not in kernels:
-                self._note(Use(FED if is_input else MIXED, track, node, place))
+                self._note(Use(As.INPUT if is_input else As.MIXED, track, node, place))
         if not kernels:
             return False
         source = self._add_layer(flow.LAYER, node, place)
@@ -261,14 +282,15 @@ class Uses:
         for track in kernels:
             self.statistics |= self.flow.upstream[weight] & self._layers[track.leaf]
             self._layers[track.leaf] |= source.bit
-            self._note(Use(KERNEL, track, node, place, labels, source))
+            self._note(Use(As.KERNEL, track, node, place, labels, source))
         for _, track in self._tracks(node, [1 - place]):
-            self._note(Use(FED, track, node, 1 - place, source=source))
+            self._note(Use(As.INPUT, track, node, 1 - place, source=source))
         return True
 
     def _add_layer(self, kind: str, node: Node, place: int) -> Source:
         source = self.flow.add(kind, node.outputs, replaces=True)
         shape, outputs = node.inputs[place].shape, axes.free(node, place)
+        source.kernel = node.inputs[place]
         source.inputs = math.prod(shape[pair[place]] for pair in axes.contracted(node))
         source.takes, source.features = [node.inputs[1 - place]], [j for _, j in outputs]
         source.outputs = math.prod(shape[i] for i, _ in outputs)
@@ -298,16 +320,6 @@ class Uses:
             and not one_hots.is_one_hot(operands[place])
         ):
             self._add_layer(flow.FROZEN, node, place)
-
-
-def _indexed_axes(node: Node) -> list[int]:
-    """The axes of which a gather or a dynamic slice takes single entries."""
-    shape, sizes = node.inputs[0].shape, node.params["slice_sizes"]
-    if node.op == "gather":
-        moving = node.params["dimension_numbers"].start_index_map
-    else:
-        moving = [i for i, x in enumerate(node.inputs[1 : 1 + len(shape)]) if x.scalar() is None]
-    return [axis for axis in moving if sizes[axis] == 1 < shape[axis]]
 
 
 def _kernels(tracks: list[Track], labels: Mapping[int, str], weight: Value) -> list[Track]:

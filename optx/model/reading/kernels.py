@@ -1,0 +1,135 @@
+"""The role of a leaf that is a layer's kernel: its kind, what its axes count, and its parts."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from optx.model.reading import axes, parts
+from optx.model.reading.experts import Experts
+from optx.model.reading.heads import HIDDEN, Layers
+from optx.model.reading.tracks import INNER, Track
+from optx.model.reading.uses import Use
+from optx.model.roles import Role
+from optx.model.views import IN, OUT, STACK
+
+
+class UnsureError(Exception):
+    """The reason why a leaf's role can't be told. It never reaches the user as an error."""
+
+
+def words(track: Track, labels: Mapping[int, str], is_table: bool = False) -> tuple[str, ...]:
+    """What each axis of the leaf counts, given the `labels` of the axes that run along them."""
+    found: list[str | None] = []
+    for axis, places in enumerate(track.along):
+        counted = {labels.get(place, OUT) for place in places}
+        if counted >= {IN, OUT} or (counted == {IN, STACK} and not is_table):
+            raise _packed(axis)
+        found.append(next((word for word in (IN, OUT, STACK) if word in counted), None))
+    # The rank of a factor is whichever side it lacks, and so is an axis of length 1 that was lost.
+    lacking = OUT if OUT not in found else IN if IN not in found else STACK
+    for axis, how in track.gone.items():
+        found[axis] = found[axis] or (lacking if how == INNER else STACK)
+    return tuple(word or (OUT if OUT not in found else IN) for word in found)
+
+
+class Kernel:
+    """One leaf, with all its `uses` as a kernel."""
+
+    def __init__(self, uses: Sequence[Use], layers: Layers, experts: Experts) -> None:
+        self._uses, self._layers, self._experts = uses, layers, experts
+        # A recurrent layer first takes a constant state, which says little about it.
+        on_data = [use for use in uses if layers.flow.is_data(use.layer.takes[0])]
+        self._use, *self._again = on_data or uses
+        self._track = self._use.track
+        self._words = words(self._track, self._labels(self._use))
+
+    def role(self) -> Role:
+        """The leaf's role, or an `UnsureError`."""
+        if doubt := self._layers.may_be_table(self._use.layer):
+            raise UnsureError(doubt)
+        ranks = [axis for axis, how in self._track.gone.items() if how == INNER]
+        feeds_a_factor = any(self._words[axis] == OUT for axis in ranks)
+        first = self._uses[0].layer
+        kind, reason = HIDDEN if feeds_a_factor else self._layers.judge(self._use, first)
+        if kind == "unsure":
+            raise UnsureError(reason)
+        if IN not in self._words or (OUT not in self._words and kind != "head"):
+            return Role("vector")
+        self._require_agreement()
+        return self._hidden() if kind == "hidden" else Role(kind, self._words, reason=reason)
+
+    def _labels(self, use: Use) -> dict[int, str]:
+        experts = [place for side in (IN, OUT) for place in self._experts.among(use, side)]
+        return {**use.labels, **dict.fromkeys(experts, STACK)}
+
+    def _require_agreement(self) -> None:
+        """Later uses must run the same matrices, forward or backward."""
+        long = [axis for axis, length in enumerate(self._track.shape) if length > 1]
+        forward = [self._words[axis] for axis in long]
+        backward = [{IN: OUT, OUT: IN}.get(word, word) for word in forward]
+        for use in self._again:
+            other = words(use.track, self._labels(use))
+            if [other[axis] for axis in long] not in (forward, backward):
+                both = " and as ".join(map(" ".join, (self._words, other)))
+                raise UnsureError(f"it is applied both as {both}")
+
+    def _hidden(self) -> Role:
+        use, track = self._use, self._track
+        inputs, outputs = ([i for i, x in enumerate(self._words) if x == y] for y in (IN, OUT))
+        for axis in filter(self._has_packed_inputs, inputs):
+            raise _packed(axis)
+        sizes = {axis: self._parts(axis) for axis in outputs}
+        fused = {place for axis in outputs if len(sizes[axis]) > 1 for place in track.along[axis]}
+        if any(self._experts.may_be_among(use, side, fused) for side in (IN, OUT)):
+            raise UnsureError("its inputs or outputs span several axes, and one may count experts")
+        # Parts lie along the first axis of outputs. A later one that is taken apart is a stack.
+        stacks = [axis for axis in outputs[1:] if 1 < len(sizes[axis]) == track.shape[axis]]
+        found = [STACK if axis in stacks else word for axis, word in enumerate(self._words)]
+        return Role("hidden", found, sizes[outputs[0]])
+
+    def _slices(self, axis: int) -> dict[tuple[int, int], Use]:
+        """The first use of each slice of the leaf along `axis`."""
+        uses = reversed(self._uses)
+        return {(a, b): use for use in uses for i, a, b in use.track.windows if i == axis}
+
+    def _has_packed_inputs(self, axis: int) -> bool:
+        slices, track = self._slices(axis), self._track
+        are_equal = len({b - a for a, b in slices}) == 1 and parts.tile(slices, track.shape[axis])
+        # Two halves are rather a recurrent cell's input and state.
+        is_sliced = are_equal and (len(slices) > 2 or self._experts.has_router)
+        is_partly_gone = axis in track.gone and bool(track.along[axis])
+        return is_sliced or is_partly_gone or bool(self._experts.packed(self._use, IN))
+
+    def _parts(self, axis: int) -> list[int]:
+        """The sizes of the slices along `axis` that are applied apart, or whose outputs part."""
+        slices, length = self._slices(axis), self._track.shape[axis]
+        if slices and not parts.tile(slices, length):
+            return []
+        pieces = sorted(slices.items()) or [((0, length), self._use)]
+        return [n for (a, b), use in pieces for n in self._cut(axis, use, b - a) or [b - a]]
+
+    def _cut(self, axis: int, use: Use, length: int) -> list[int]:
+        """The parts of the one slice, of `length` along `axis`, that `use` applies."""
+        track, places, labels = use.track, use.track.along[axis], self._labels(use)
+        if not places or track.is_joined:
+            return []
+        count, are_blocks = self._experts.packed(use, OUT) or (0, True)
+        if axis in track.gone or STACK in map(labels.get, places[1:]) or not are_blocks:
+            raise _packed(axis)
+        if count or labels[places[0]] == STACK:
+            count = count or use.weight.shape[places[0]]
+            if length % count:
+                raise _packed(axis)
+            return [length // count] * count
+        # A shard's slices lie interleaved in the leaf, and so do those of an axis merged behind.
+        held = math.prod(use.weight.shape[place] for place in places)
+        merged = [i for i in track.long_axes if places[0] in track.along[i]]
+        whole = length * math.prod(track.shape[i] for i in merged[1:])
+        if merged[:1] != [axis] or held != whole or labels[places[0]] != OUT:
+            return []
+        start = use.node.output, dict(axes.links(use.node, use.place))[places[0]]
+        sizes = [share * length for share in parts.of_output(start, self._layers.signs.streams)]
+        return list(map(int, sizes)) if all(size.denominator == 1 for size in sizes) else []
+
+
+def _packed(axis: int) -> UnsureError:
+    return UnsureError(f"several matrices, such as experts, are packed along its axis {axis}")
