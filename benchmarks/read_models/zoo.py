@@ -253,7 +253,7 @@ def _models():
     yield "keras-llama", hub("Llama", dict(by_head), **grouped)
     yield "keras-gemma", hub("Gemma", tied | heads_first, head_dim=32, **grouped)
     experts = {
-        "*/sparse_feedforward_gate_dense/kernel": OTHER,
+        "*/sparse_feedforward_gate_dense/kernel": "other in out",
         "*/expert_feedforward_*": "hidden stack in out",
     }
     yield "keras-mixtral", hub("Mixtral", by_head | experts, num_experts=4, top_k=2, **grouped)

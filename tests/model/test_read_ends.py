@@ -78,6 +78,14 @@ def test_an_actor_before_its_critic(squash):
     check(model, X, a=hidden(12, 16), actor=unsure(16, 3), b=hidden(15, 16), critic=head(16, 1))
 
 
+def test_a_normalized_bottleneck_is_no_head():
+    def model(x, variance, a, b, scale, c, d):
+        return relu((relu(x @ a) @ b * (lax.rsqrt(variance) * scale)) @ c) @ d
+
+    middle = {"b": hidden(32, 4), "scale": ((4,), "vector"), "c": hidden(4, 16)}
+    check(model, X, floats(4), a=hidden(12, 32), d=head(16, 3), **middle)
+
+
 def test_a_generator_before_its_discriminator():
     def model(z, a, image, b, score):
         return relu(jnp.tanh(relu(z @ a) @ image) @ b) @ score

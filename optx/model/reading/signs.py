@@ -116,6 +116,11 @@ class Signs:
     def _is_input(self, x: Value) -> bool:
         return self.flow.has_input(x) and not self.flow.is_activation(x)
 
+    def _is_norms_scale(self, x: Value) -> bool:
+        """Whether `x` is a learned vector over statistics that are inputs, as in a batch norm."""
+        is_learned = any(y in self.uses.weights for y in _ancestors(x.origin(), depth=2))
+        return is_learned and len(x.varying_axes()) == 1 and not self.flow.is_activation(x)
+
     def _softmax(self, x: Value) -> None:
         for node in x.next_nodes():
             if node.op == "reduce_sum":
@@ -133,6 +138,8 @@ class Signs:
         if other in self.uses.weights and not self.flow.is_data(other):
             self.biased |= latest if is_sum else 0
             self.scaled |= own if node.op == "mul" and other.varying_axes() else 0
+        elif node.op == "mul" and self._is_norms_scale(other):
+            self.scaled |= own
         elif node.op == "sub":
             is_target = other.varying_axes() >= x.varying_axes() and not self.flow.is_activation(
                 other
