@@ -27,6 +27,7 @@ nav:
   - index.md
   - choosing.md
   - matrices.md
+  - models.md
   - sparse.md
   - memory.md
   - steps.md
