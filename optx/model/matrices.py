@@ -92,7 +92,8 @@ def describe(
     """In words, what `views` makes of each leaf; None for a leaf that isn't trained."""
     roles = roles_of(params, stacked=stacked, matrices=matrices, others=others)
     leaves = trees.flatten(params).leaves
-    return [role and _in_words(role, np.shape(x)) for role, x in zip(roles, leaves, strict=True)]
+    pairs = zip(roles, leaves, strict=True)
+    return [_in_words(role, np.shape(x)) if role else None for role, x in pairs]
 
 
 def _view(role: Role | None) -> View | None:

@@ -32,24 +32,26 @@ def checked(stacked: Stacked | None) -> Stacked | None:
         return stacked
     if not isinstance(stacked, Mapping):
         return masks.as_patterns("stacked", stacked) or None
+    axes = _Axes()
     for pattern, axis in stacked.items():
         if not isinstance(pattern, str) or isinstance(axis, bool) or not isinstance(axis, int):
             raise TypeError(
                 f"stacked gives {axis!r} for {pattern!r}; map each pattern to the axis that counts "
                 "layers, as in {'layers/*': 1}."
             )
-    return _Axes(stacked) or None
+        axes[pattern] = axis
+    return axes or None
 
 
 def layer_axes(stacked: Stacked | None, params: Params) -> list[int | None]:
     """For each leaf of `params` the axis that counts its layers, or None if it has none."""
     if isinstance(stacked, Roles):
-        return [role and role.layers for role in looked_up("stacked", stacked, params)]
+        return [x.layers if x else None for x in looked_up("stacked", stacked, params)]
     paths, leaves, _ = trees.flatten(params)
     stacked = checked(stacked)
     if stacked is None:
         return [None] * len(leaves)
-    if isinstance(stacked, Mapping):
+    if isinstance(stacked, _Axes):
         everything = paths + trees.masked_paths(params)
         keys = masks.first_match("stacked", {key: key for key in stacked}, everything)
         masks.refuse_shadowed("stacked: the pattern", stacked, keys)

@@ -85,7 +85,8 @@ class Transfer:
         known = set(paths)
         for path, shape in self.tuned_on.items():
             modules = ("/".join(path.split("/")[:length]) for length in range(path.count("/") + 2))
-            if shape and known.isdisjoint(modules):  # Another group may have a whole module.
+            # Another group may have a whole module, and a vector may be a running statistic.
+            if len(shape) > 1 and known.isdisjoint(modules):
                 raise ValueError(f"Only tuned_on has the leaf {trees.show(path)}. {_SAME_DEPTH}")
 
     def _factors(self, leaf: "_Growth") -> dict[str, float]:

@@ -71,6 +71,8 @@ def kinds(params, kind, **arguments):
         ("fc1:10x32 fc2:32x10", "fc2"),
         ("fc1:8x32 fc2:32x32 fc3:32x32", "fc3"),
         ("fc1:8x32 fc2:32x64", "fc2"),
+        ("conv:3x3x8x4", ""),
+        ("w0=8x8 w1=8x8 w2=8x8 gain=8", ""),
         ("Dense_0:32x8 Dense_1:64x32 Dense_2:8x64", "Dense_0"),
         ("Dense_0:784x64 Dense_1:64x8 Dense_2:8x64 Dense_3:64x784", "Dense_3"),
         ("w1=9x32 b1=32 w2=32x32 b2=32 w3=32x9 b3=9", "w3"),

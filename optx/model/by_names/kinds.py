@@ -32,8 +32,8 @@ def named_role(leaf: Leaf, model: Model) -> Role | None:
         return Role("vector", reason="a vector" if shape else "a scalar")
     if words(leaf.name) & {"bias", "biases"} or _is_haiku_bias(leaf, model):
         return Role("vector", reason="a bias")
-    is_short = shape is not None and len(shape) == 2 and min(shape) <= _SHORT_WINDOW
-    if label & {"depthwise", "dw", "dwconv"} or (label & CONVOLUTION and is_short):
+    is_short = label & CONVOLUTION and shape and len(shape) == 2 and min(shape) <= _SHORT_WINDOW
+    if label & {"depthwise", "dw", "dwconv"} or (is_short and leaf.name != "kernel"):
         return Role("other", reason="a depthwise kernel")
     has_bias = len(model.bias_shape(leaf)) == 1
     if leaf.name == "kernel" or has_bias or words(leaf.owner) & {"linear", "conv"}:

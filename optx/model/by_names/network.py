@@ -59,7 +59,7 @@ class Network:
         self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
         seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=_order)
         self.layers = [_layer(x, roles[x.path]) for x in seen]
-        self._vectors = {x.shape[0] for x in model.leaves if x.shape and len(x.shape) == 1}
+        self._shapes = collections.Counter(x.shape for x in model.leaves)
         self._outputs = collections.Counter(x.outputs for x in self.layers)
 
         # A module that holds everything is the model, whatever its name.
@@ -91,7 +91,8 @@ class Network:
         return any(layer == chain[-1] for chain in self.chains)
 
     def may_have_bias(self, layer: Layer) -> bool:
-        return layer.outputs in self._vectors
+        """Whether there is a vector for each layer with as many outputs."""
+        return self._shapes[layer.outputs,] >= self._outputs[layer.outputs]
 
     def has_source(self, layer: Layer) -> bool:
         """Whether another layer has just as many outputs as it has inputs."""
@@ -99,7 +100,7 @@ class Network:
 
     def is_fed(self, layer: Layer) -> bool:
         """Whether its inputs could be some outputs, flattened, or cut as a recurrent cell's are."""
-        joined = (x.outputs for x in self.layers if x.convolution)
+        joined = (x.outputs for x in self.layers if x != layer and x.convolution)
         cut = (x.outputs for x in self.layers if x != layer and self._is_inner(x))
         return (
             self.has_source(layer)
