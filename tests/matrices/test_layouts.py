@@ -161,6 +161,14 @@ def test_named_arrays_in_boxes():
     assert [role.kind for role in roles_of(params)] == ["embedding", "head", "hidden"]
 
 
+def test_levanters_gpt2_block():
+    text = """
+        h/attn/c_attn/weight/0=64x3x4x16 h/attn/c_proj/bias/0=64 h/attn/c_proj/weight/0=4x16x64
+        h/ln_1/weight/0=64
+    """
+    assert describe(layers(text))[::2] == ["3 matrices of 64 x 64", "1 matrix of 64 x 64"]
+
+
 @pytest.mark.parametrize("bias", [{}, {"c_attn.bias": (2304,)}])
 @pytest.mark.parametrize("shape", [(768, 2304), (2304, 768)])
 @pytest.mark.parametrize("name", ["weight", "kernel"])

@@ -38,7 +38,7 @@ def axes_of(leaf: Leaf, model: Model) -> Axes | None:
     if len(shape) == 2:
         return _matrix(leaf, model)
     if len(bias) == 1:
-        return _convolution(leaf, bias[0])
+        return _convolution(leaf, bias[0]) or _by_the_width(leaf, model)
     if leaf.owner and (spatial := re.search(r"Conv(?:Transpose)?(\d)d", leaf.owner)):
         return _convolution(leaf) if len(shape) == int(spatial[1]) + 2 else None
     # Weight normalization keeps a convolution's kernel under a name of its own.
