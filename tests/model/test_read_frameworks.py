@@ -141,6 +141,12 @@ def test_nnx_in_every_form():
     assert rest["dropout"]["rngs"]["count"][...] == 0
 
 
+def test_a_frozen_nnx_model_that_is_closed_over():
+    frozen = Net(nnx.Rngs(0))
+    roles = optx.read_model(lambda p, ids: frozen(ids) @ p["w"], {"w": floats(50, 3)}, IDS)
+    assert matrices(roles) == {"w": "head in out"}
+
+
 def test_a_whole_equinox_module():
     class Model(eqx.Module):
         embed: eqx.nn.Embedding

@@ -84,7 +84,7 @@ def _arrays_in(result: Tree, seen: set[int]) -> Iterator[jax.Array]:
 
 
 def _jaxpr(flat: Model, fn: Model, arrays: Sequence[Tree]) -> jax_names.Jaxpr:
-    """Trace `flat(fn, *arrays)`, again if it needs `pmap`'s axis or changes an NNX variable."""
+    """Trace `flat(fn, *arrays)`, again if it needs `pmap`'s axis or an outer NNX variable."""
     named_axes: dict[str, int] = {}
     model = fn
     while True:
@@ -93,15 +93,15 @@ def _jaxpr(flat: Model, fn: Model, arrays: Sequence[Tree]) -> jax_names.Jaxpr:
             return jax.make_jaxpr(bound, axis_env=list(named_axes.items()))(*arrays)
         except Exception as error:
             unbound = re.search(r"unbound axis name: (.+?)(\. |\.?$)", str(error), re.MULTILINE)
-            changes_variable = type(error).__name__ == "TraceContextError"
+            is_outer_variable = "different trace level" in str(error)
             if unbound and unbound[1] not in named_axes:
                 named_axes[unbound[1]] = 1
-            elif changes_variable and model is fn:
+            elif is_outer_variable and model is fn:
                 model = nnx_variables.closing_over_copies(fn)
             else:
                 remedy = (
-                    "Pass the NNX state that it changes as one of the inputs."
-                    if changes_variable
+                    "Pass the NNX state that it closes over as one of the inputs."
+                    if is_outer_variable
                     else "It must run under jax.jit as fn(params, *inputs), where what is no array "
                     "is static."
                 )
