@@ -101,13 +101,19 @@ def options(mesh, quick=True):
     return _QUICK[mesh.devices.flat[0].platform] if quick else None
 
 
+def lower(jitted, mesh, *args):
+    """`jitted.lower(*args)`. On an explicit mesh JAX can't tell which kind of GPU is meant."""
+    platform = {"gpu": "cuda", "tpu": "tpu"}[mesh.devices.flat[0].platform]
+    return jitted.trace(*args).lower(lowering_platforms=(platform,))
+
+
 def abstract_state(tx, params, mesh, quick=False):
     """The shapes of `tx.init(params)`, placed where a jitted `init` puts them."""
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         shapes = jax.eval_shape(tx.init, params)
         if mesh.size == 1 or not jax.tree.leaves(shapes):
             return placed(shapes, mesh)
-        init = jax.jit(tx.init, keep_unused=True).lower(params).compile(options(mesh, quick))
+        init = lower(jax.jit(tx.init, keep_unused=True), mesh, params).compile(options(mesh, quick))
     return jax.tree.map(
         lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
         shapes,
@@ -155,7 +161,7 @@ def compile_step(
             donate_argnums=0,
             keep_unused=True,
         )
-        lowered = jitted.lower(carry, data, extra)
+        lowered = lower(jitted, on, carry, data, extra)
     return lowered.compile(options(on, quick))
 
 

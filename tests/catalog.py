@@ -80,6 +80,7 @@ COMPLETE = {
     "kahan-optax": optx.kahan(optax.adagrad(0.1)),
     "stochastic_rounding": optx.stochastic_rounding(adamw(), seed=3),
     "shard_state": optx.shard_state(adamw(), mesh(shape=(jax.device_count(),)), "data"),
+    "offload": optx.offload(adamw()),
     "pack": optx.pack(adamw(), max_size=100),
     "nested": optx.accumulate(optx.skip_nonfinite(optx.kahan(adamw(state_dtype="int8"))), 2),
     "nested-reversed": optx.kahan(optx.skip_nonfinite(optx.accumulate(adamw(), 2))),

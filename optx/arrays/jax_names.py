@@ -10,6 +10,7 @@ import jax
 import jax.extend.core
 from jax.custom_derivatives import CustomVJPPrimal as CustomVJPPrimal
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.sparse import JAXSparse
 from jax.extend.core import Literal
 
@@ -137,3 +138,8 @@ def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
 def on_host(x: Any) -> bool:
     """Whether the type of `x` says that it lies in host memory."""
     return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """`x`, which the compiler may not lay out in another order."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

@@ -72,9 +72,10 @@ def _mesh(*arrays: jax.Array) -> Any:
 
 def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
     """An array of `value` with the shape and sharding of `param`. It reads `param`."""
-    filled = jnp.full_like(param, value, dtype)
     if not jax_names.is_traced(param):
-        return filled
+        return to_device(jnp.full_like(param, value, dtype))
+    param = to_device(param)
+    filled = jnp.full_like(param, value, dtype)
     # An automatic mesh replicates a constant, but a select follows the operand it never picks.
     # Without the barrier, the TPU's and the GPU's compilers drop the select first.
     unpicked = jax.lax.stop_gradient(param).real.astype(dtype)
@@ -90,7 +91,7 @@ def replicated(x: Any, params: Any) -> Any:
             everywhere = NamedSharding(param.sharding.mesh, PartitionSpec())
             return jax.jit(_identity, out_shardings=everywhere)(x)
         if param.committed and len(param.devices()) == 1:  # As restored weights are.
-            return jax.device_put(x, param.sharding)
+            return jax.device_put(x, next(iter(param.devices())))
     return x
 
 
@@ -134,3 +135,8 @@ def mapped_axes(axis_name: Hashable | None, found: Iterable[Hashable]) -> Hashab
     """The axes to reduce over: `axis_name` if it is given, or else those `found`, or None."""
     axes = tuple(sorted(set(found), key=str)) if axis_name is None else axis_name
     return None if axes == () else axes
+
+
+def chosen(flag: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` if `flag`, and otherwise `old`, in the memory that `new` is in."""
+    return placed_like(jnp.where(flag, *to_device((new, old))), new)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optx.arrays.sharding import to_device
 from optx.base.types import Params, State
 
 Kind = TypeVar("Kind", bound=type)
@@ -201,6 +202,25 @@ def any_part(state: State, *traits: str) -> bool:
     return any(getattr(traits_of(part), trait) for part in parts(state) for trait in traits)
 
 
+def map_buffers(large: Callable[[Any], Any], small: Callable[[Any], Any], state: State) -> State:
+    """`state` with `large` applied to each array that grows with the model, and `small` to others.
+
+    Every array of another library's part is taken to be large.
+    """
+
+    def of_part(part: State) -> State:
+        declared = traits_of(part)
+        if not declared.native:
+            return large(part)
+        fields = (*(declared.inner or ()), *(declared.buffers or ()))
+        return type(part)(*(
+            map_buffers(large, small, x) if name in fields else jax.tree.map(small, x)
+            for name, x in part._asdict().items()
+        ))  # fmt: skip
+
+    return jax.tree.map(of_part, state, is_leaf=lambda node: traits_of(node).native)
+
+
 def stepped(state: State, paths: list[str]) -> list[jax.Array | None]:
     """For each path, whether the call that gave `state` was a real step; None if every call is."""
     flags: list[list[jax.Array]] = [[] for _ in paths]
@@ -249,7 +269,7 @@ def _schedule_free_point(state: Any, params: Params) -> Params:
     def point(z: Any, param: Any) -> Any:
         if is_absent(z):
             return param
-        return optax.contrib.schedule_free_eval_params(state._replace(z=z), param)
+        return optax.contrib.schedule_free_eval_params(state._replace(z=to_device(z)), param)
 
     def is_absent(z: Any) -> bool:
         return z is None or isinstance(z, optax.MaskedNode)

@@ -39,17 +39,15 @@ def step_all(work: list[Work]) -> Iterator[tuple[Leaf, Stepped]]:
         item = leaf, plan, scalars, arrays
         like.setdefault(_likeness(item), []).append(item)
 
-    batches = [batch for items in _with_loners_joined(like) for batch in _batches(items)]
-    bounded = [x for batch in batches for _, plan, _, x in batch if plan.view or _on_host(x)]
-    in_turn = sum(math.prod(x.grad.shape) for x in bounded) > rounds.ELEMENTS
-    waiting: list[Leaf] = []
     stepped: list[Stepped] = []
-    for batch in batches:
-        leaves, plans, scalars_of, arrays_of = map(list, zip(*batch, strict=True))
-        if in_turn and stepped:
-            stepped, arrays_of = _after(stepped, arrays_of)
-        yield from zip(waiting, stepped, strict=True)
-        waiting, stepped = leaves, _step(plans[0], rounds.ELEMENTS, scalars_of[0], arrays_of)
+    waiting: list[Leaf] = []
+    for items in _with_loners_joined(like):
+        for number, batch in enumerate(_batches(items)):
+            leaves, plans, scalars_of, arrays_of = map(list, zip(*batch, strict=True))
+            if number:
+                stepped, arrays_of = _after(stepped, arrays_of)
+            yield from zip(waiting, stepped, strict=True)
+            waiting, stepped = leaves, _step(plans[0], rounds.ELEMENTS, scalars_of[0], arrays_of)
     yield from zip(waiting, stepped, strict=True)
 
 
@@ -108,12 +106,12 @@ def _room(x: Arrays, count: int, elements: int) -> int:
 
 def _after(earlier: list[Stepped], later: list[Arrays]) -> tuple[list[Stepped], list[Arrays]]:
     """Make `later` wait for `earlier`, or XLA would start on all the batches at once."""
-    waits = [x.stored if _on_host(x) else x.grad for x in later]
+    waits = [x.stored or x.grad for x in later]
     if len({varying(x) for x in jax.tree.leaves((earlier, waits))}) > 1:
         return earlier, later  # In a shard_map, the barrier would make them all vary.
     earlier, waits = jax.lax.optimization_barrier((earlier, waits))
     pairs = zip(later, waits, strict=True)
-    return earlier, [x._replace(**{"stored" if _on_host(x) else "grad": new}) for x, new in pairs]
+    return earlier, [x._replace(**{"stored" if x.stored else "grad": new}) for x, new in pairs]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optx.arrays.sharding import chosen
 from optx.base import trees
 from optx.base.types import State, Updates
 from optx.engine.gradients import zero_unless
@@ -94,7 +95,7 @@ class Gate:
         if (keep := self.keep) is None:
             return new
         return jax.tree.map(
-            lambda new, old: new if self.is_settled(new, old) else jnp.where(keep, new, old),
+            lambda new, old: new if self.is_settled(new, old) else chosen(keep, new, old),
             new,
             old,
         )

@@ -12,7 +12,7 @@ import numpy as np
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import is_inexact, wide_dtype
-from optx.arrays.sharding import filled_like, partitioned, replicated
+from optx.arrays.sharding import filled_like, partitioned, replicated, to_device
 from optx.base import trees
 from optx.base.types import DType, Gradient
 from optx.engine.across_devices import made_at_rest, mesh_of
@@ -26,7 +26,7 @@ from optx.storage.formats import Stored
 
 def new_slots(plan: Plan, path: str, param: Any) -> dict[str, Stored]:
     """A leaf's slots before the first step, sharded as the parameter is."""
-    layouts = _layouts(plan, path, param)
+    layouts, param = _layouts(plan, path, param), to_device(param)
     return {name: _filled(plan, plan.rule.slots[name], x, param) for name, x in layouts.items()}
 
 

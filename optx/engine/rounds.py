@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx.arrays import rounding
+from optx.arrays import jax_names, rounding
 from optx.arrays.sharding import placed_like, to_device
 from optx.engine.step_leaf import Arrays, Stepped
 
@@ -92,7 +92,9 @@ def in_rounds(
         stored = each(lambda c, x, old, new: c.write(x, old, new, at), stored, part.stored, new)
         return whole.write(grad, part.grad, update, at), stored
 
-    carry = whole.open(leaf.grad), each(_Cutter.open, leaf.stored)
+    # If the gradient has to be kept, a GPU makes all leaves' plain copies at the very start.
+    spent = jnp.where(lax.optimization_barrier(True), leaf.grad, 0)
+    carry = whole.open(spent), each(_Cutter.open, leaf.stored)
     update, stored = lax.fori_loop(0, math.prod(w.rounds for w in walk), one_round, carry)
     return whole.close(update), each(_Cutter.close, stored)
 
@@ -119,7 +121,7 @@ class _Cutter:
         shape = self._by_axis(lambda w: (w.runs * w.width,), lambda size: (size,))
         if self.seen != self.shape:
             shape = [-1, *self.shape[1:]]
-        return to_device(part).reshape(shape)
+        return self._pinned(to_device(part)).reshape(shape)
 
     def write(
         self, x: jax.Array, old: jax.Array, new: jax.Array, at: Mapping[Window, jax.Array]
@@ -133,7 +135,15 @@ class _Cutter:
                 new = jnp.where(index >= at[w] * w.width, new, old)
         starts = self._starts(at)
         return lax.dynamic_update_slice(
-            x, placed_like(new, x), starts, allow_negative_indices=False
+            x, placed_like(self._pinned(new), x), starts, allow_negative_indices=False
+        )
+
+    def _pinned(self, part: jax.Array) -> jax.Array:
+        """A GPU would transpose the whole leaf to bring the axis that is walked to the front."""
+        if set(self.cuts) == {0}:
+            return part
+        return lax.platform_dependent(
+            part, cpu=lambda x: x, tpu=lambda x: x, default=jax_names.row_major
         )
 
     @property

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.arrays.numerics import wide_dtype
+from optx.arrays.sharding import chosen, to_device
 from optx.base import trees
 from optx.base.traits import declare_own, redeclared, traits_of
 from optx.base.types import Params
@@ -26,7 +27,7 @@ def restore_slots(new: Any, old: Any, keep: Mapping[str, Any]) -> Any:
     for position, path in table.trained(list(keep)):
         if keep.get(path, True) is not True:
             both = table.read(position, path), before.read(position, path)
-            select = functools.partial(jnp.where, keep[path])
+            select = functools.partial(chosen, keep[path])
             table.write(position, path, jax.tree.map(select, *both))
     return table.state()
 
@@ -134,7 +135,7 @@ class Evaluate(NamedTuple):
             dtype = wide_dtype([param])
             slots = {
                 name: formats.format_of(stored).decode(stored, dtype)
-                for name, stored in table.read(own_position, path).items()
+                for name, stored in to_device(table.read(own_position, path)).items()
             }
             weight = self.function(param.astype(dtype), **slots)
             leaves[positions[path]] = weight.astype(param.dtype)

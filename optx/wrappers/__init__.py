@@ -8,6 +8,7 @@ from optx.wrappers.accumulation import accumulate
 from optx.wrappers.averaging import average_weights
 from optx.wrappers.grouping import groups
 from optx.wrappers.norms import log_norms
+from optx.wrappers.offloading import offload
 from optx.wrappers.packing import pack
 from optx.wrappers.rounding import kahan, stochastic_rounding
 from optx.wrappers.sharding import shard_state
@@ -20,6 +21,7 @@ __all__ = [
     "groups",
     "kahan",
     "log_norms",
+    "offload",
     "pack",
     "shard_state",
     "skip_nonfinite",

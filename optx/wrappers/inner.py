@@ -11,6 +11,7 @@ from optax import GradientTransformation
 
 from optx.arrays.indexed_slices import densified
 from optx.arrays.numerics import is_half, is_inexact, widen
+from optx.arrays.sharding import chosen
 from optx.base import order, traits, trees
 from optx.base.traits import any_part, traits_of
 from optx.base.types import Params, State, Updates
@@ -166,7 +167,7 @@ def _restore_leaves(new: State, old: State, paths: list[str], gate: Gate) -> Any
         own, values, treedef = trees.flatten(new)
         for i, (path, before) in enumerate(zip(own, trees.flatten(old).leaves, strict=True)):
             if path in keep and before is not None and not gate.is_settled(values[i], before):
-                values[i] = jnp.where(keep[path], values[i], before)
+                values[i] = chosen(keep[path], values[i], before)
         return treedef.unflatten(values)
 
     def is_unit(node: Any) -> bool:

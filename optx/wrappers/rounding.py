@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -115,7 +116,7 @@ def stochastic_rounding(
 
 
 def _stochastic(update: Array, slots: Slots, step: Step, seed: int) -> Array:
-    return move(step.param.astype(step.param_dtype), update, step.dither(seed))
+    return move(step.param.astype(step.param_dtype), update, step.random_bits(np.uint32(seed)))
 
 
 def _rounded(

@@ -10,7 +10,7 @@ from optx.arrays import jax_names
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import spec_of
 from optx.base import checks, trees
-from optx.base.traits import traits_of
+from optx.base.traits import map_buffers
 from optx.base.types import Params, State, Tree, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine.gradients import Leaf, line_up
@@ -52,7 +52,8 @@ def shard_state(
     explicit = axis in mesh.explicit_axes
 
     def place(x: Any, spec: Any) -> Any:
-        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        kind = "pinned_host" if jax_names.on_host(x) else None
+        sharding = NamedSharding(mesh, PartitionSpec(*spec), memory_kind=kind)
         if explicit:
             return jax_names.reshard(x, sharding)
         return jax.lax.with_sharding_constraint(x, sharding)
@@ -66,20 +67,8 @@ def shard_state(
             spec[free[0]] = axis
         return place(x, spec)
 
-    def whole(tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: place(x, ()), tree)
-
-    def split_part(part: State) -> State:
-        declared = traits_of(part)
-        if not declared.native:
-            return split(part)
-        # Counters, and vectors with an entry a leaf, stay whole.
-        large = (*(declared.inner or ()), *(declared.buffers or ()))
-        fields = part._asdict().items()
-        return type(part)(*(split_state(x) if name in large else whole(x) for name, x in fields))
-
     def split_state(state: State) -> State:
-        return jax.tree.map(split_part, state, is_leaf=lambda node: traits_of(node).native)
+        return map_buffers(split, lambda x: place(x, ()), state)
 
     def split_dense(tree: Tree) -> Tree:
         def enter(x: Any) -> Any:

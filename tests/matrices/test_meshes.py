@@ -125,3 +125,17 @@ def test_linen_annotations():
     assert specs["nu"]["params"]["kernel"] == P("data", None)
     _, after = jax.eval_shape(tx.update, params, state, params)
     assert jax.tree.structure(after) == jax.tree.structure(state)
+
+
+@pytest.mark.parametrize("name", ["soap", "soap_muon", "muon"])
+def test_a_data_parallel_shard_map(name):
+    tx = getattr(optx, name)(0.1, eps=1e-2, matrices={"a": "matrix"})
+    params, grads = {"a": tree(0)["a"]}, jnp.stack([tree(seed)["layers"] for seed in (1, 2)])
+
+    @jax.jit
+    @jax.shard_map(mesh=catalog.mesh(), in_specs=(P(), P(None, "data")), out_specs=P())
+    def updates(params, grads):
+        return catalog.updates_of(tx, {"a": jax.lax.pmean(grads[:, 0], "data")}, params)
+
+    expected = catalog.updates_of(tx, {"a": grads.mean(1)}, params)
+    np.testing.assert_allclose(updates(params, grads)["a"], expected["a"], atol=2e-5)

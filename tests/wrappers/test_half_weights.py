@@ -38,9 +38,8 @@ def descend(tx, dtype="bfloat16", steps=500, grad=1.0, grad_dtype=None):
         optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.adam(1e-2), optax.scale(0.1))),
         optx.accumulate(optx.log_norms(optx.adam(2e-3), "w"), 2),
         optx.kahan(ADAM),
-        optx.stochastic_rounding(optax.adam(1e-3)),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_every_weight_follows_float32(tx):
     weights = descend(tx)

@@ -48,6 +48,7 @@ WRAPPERS = {
     "groups": lambda tx: optx.groups({}, tx),
     "kahan": optx.kahan,
     "log_norms": lambda tx: optx.log_norms(tx, "*"),
+    "offload": optx.offload,
     "pack": optx.pack,
     "shard_state": lambda tx: optx.shard_state(tx, mesh(), "data"),
     "skip_nonfinite": optx.skip_nonfinite,

@@ -1,0 +1,102 @@
+"""State in host memory."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax import P
+
+import optx
+from optx.engine import rounds
+from tests.catalog import adamw, mesh, sample, train
+
+PARAMS = sample()
+GRADS = [sample(1), optax.tree.scale(np.nan, PARAMS), sample(2), sample(3)]
+
+
+def kinds(state):
+    """The memory of the arrays that are as large as the table, or as a share of its codes."""
+    return {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.size >= 4096}
+
+
+@pytest.mark.parametrize(
+    ("nest", "dtype"),
+    [
+        (lambda off: optx.skip_nonfinite(off(adamw(state_dtype="bfloat16"))), "bfloat16"),
+        (lambda off: off(optx.skip_nonfinite(adamw(state_dtype="int8"))), "float32"),
+        (lambda off: optx.skip_nonfinite(off(optax.adam(0.1))), "float32"),
+        (lambda off: off(optx.skip_spikes(optx.accumulate(optx.kahan(adamw()), 2))), "bfloat16"),
+        (
+            lambda off: optx.skip_nonfinite(
+                off(optx.average_weights(optx.schedule_free_adamw(0.1), 0.5))
+            ),
+            "float32",
+        ),
+    ],
+    ids=["bfloat16", "int8", "stock", "window-inside", "averages"],
+)
+def test_gives_the_same_numbers_a_few_rows_at_a_time(nest, dtype, monkeypatch):
+    params, *grads = optax.tree.cast([PARAMS, *GRADS], dtype)
+    expected = train(nest(lambda tx: tx), params, grads)
+    monkeypatch.setattr(rounds, "ELEMENTS", 12 * 128)
+    tx = nest(optx.offload)
+    got = train(tx, params, grads)
+    assert kinds(tx.init(params)) == kinds(got[1]) == {"pinned_host"}
+    for pair in (got, expected), [optx.eval_params(x[1], x[0]) for x in (got, expected)]:
+        chex.assert_trees_all_close(*jax.device_get(pair), rtol=1e-6, atol=1e-7)
+
+
+def test_an_idle_call_moves_no_slots():
+    tx = optx.accumulate(optx.offload(adamw()), 2)
+    state = tx.init(PARAMS)
+    jaxpr = jax.make_jaxpr(tx.update)(PARAMS, state, PARAMS)
+    assert "device_put" in str(jaxpr)
+    assert "device_put" not in {eqn.primitive.name for eqn in jaxpr.eqns}
+    got, state = train(tx, PARAMS, GRADS[2:], state)
+    assert kinds(state.inner) == {"pinned_host"}
+    chex.assert_trees_all_close(got, train(optx.accumulate(adamw(), 2), PARAMS, GRADS[2:])[0])
+
+
+@pytest.mark.sharding
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "shard_state"])
+def test_shards(kind, name, monkeypatch):
+    monkeypatch.setattr(rounds, "ELEMENTS", 1)
+    on, w = mesh(kind), {"w": jnp.sin(jnp.arange(4096.0) ** 2).reshape(16, 16, 16)}
+    plain = optx.muon(0.1, stacked="w", matrices={"w": "in out"}) if name == "muon" else adamw()
+    tx, spec = optx.offload(plain), P(None, "data")
+    if name == "shard_state":
+        tx, spec = optx.shard_state(tx, on, "data"), P()
+    params = jax.device_put(w, jax.NamedSharding(on, spec))
+    start = tx.init(params)
+    got, state = train(tx, params, [params] * 2, start)
+    for mu in (start.slots["mu"]["w"], state.slots["mu"]["w"]):
+        assert (mu.sharding.memory_kind, mu.addressable_data(0).size) == ("pinned_host", 512)
+    np.testing.assert_allclose(got["w"], train(plain, w, [w] * 2)[0]["w"], atol=1e-4)
+
+
+def test_saves_migrates_and_has_a_name_in_configs(tmp_path):
+    tx, _ = optx.build_optimizer({"name": "adam", "lr": 0.1, "wrappers": ["offload"]})
+    _, state = train(tx, PARAMS, GRADS[:1])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", tx.init(PARAMS))
+    plain = optx.migrate(restored, optx.adam(0.1), PARAMS, previous=tx)
+    back = optx.migrate(plain, tx, PARAMS, previous=optx.adam(0.1))
+    assert (kinds(restored), kinds(plain), kinds(back)) == (kinds(state), {"device"}, kinds(state))
+    chex.assert_trees_all_equal(*jax.device_get((back, state)))
+
+
+@pytest.mark.parametrize(
+    "tx", [adamw(), optx.offload(adamw()), optx.accumulate(optx.average_weights(adamw(), 0.9), 2)]
+)
+@pytest.mark.parametrize("compile", [jax.jit, lambda init: init])
+def test_init_takes_weights_in_host_memory(tx, compile):
+    hosted = jax.device_put(PARAMS, PARAMS["table"].sharding.with_memory_kind("pinned_host"))
+    state = compile(tx.init)(hosted)
+    chex.assert_trees_all_equal(*jax.device_get((state, tx.init(PARAMS))))
+    jax.eval_shape(tx.update, PARAMS, state, PARAMS)
