@@ -72,10 +72,10 @@ def _mesh(*arrays: jax.Array) -> Any:
 
 def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
     """An array of `value` with the shape and sharding of `param`. It reads `param`."""
-    if not jax_names.is_traced(param):
-        return to_device(jnp.full_like(param, value, dtype))
     param = to_device(param)
     filled = jnp.full_like(param, value, dtype)
+    if not jax_names.is_traced(param):
+        return filled
     # An automatic mesh replicates a constant, but a select follows the operand it never picks.
     # Without the barrier, the TPU's and the GPU's compilers drop the select first.
     unpicked = jax.lax.stop_gradient(param).real.astype(dtype)
@@ -139,4 +139,4 @@ def mapped_axes(axis_name: Hashable | None, found: Iterable[Hashable]) -> Hashab
 
 def chosen(flag: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     """`new` if `flag`, and otherwise `old`, in the memory that `new` is in."""
-    return placed_like(jnp.where(flag, *to_device((new, old))), new)
+    return placed_like(jnp.where(flag, to_device(new), to_device(old)), new)

@@ -72,7 +72,8 @@ def check_rate_scale(state: State, extra: Mapping[str, Any]) -> None:
 
 def _rates(state: State) -> set[int]:
     """The numbers of rates that the leaves meet."""
-    totals, masked = {0}, set()
+    totals: set[int] = {0}
+    masked: set[int] = set()
     for stage in traits.stages(state):
         inside = [_rates(inner) for _, inner in traits.wrapped(stage)]
         if isinstance(stage, optax.MaskedState):

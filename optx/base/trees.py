@@ -90,7 +90,8 @@ def without_empty_variables(tree: Tree) -> Tree:
     """`tree` with None for each NNX variable that holds None, which NNX can't shard or save."""
 
     def is_empty(node: Any) -> bool:
-        return _box(node) == "Variable" and not jax.tree.leaves(node)
+        held = jax.tree.leaves(node, is_leaf) if _box(node) == "Variable" else ()
+        return len(held) == 1 and held[0] is None
 
     return jax.tree.map(lambda x: None if is_empty(x) else x, tree, is_leaf=is_empty)
 

@@ -21,6 +21,7 @@ _WRAPPERS: tuple[wrapping.Wrapper, ...] = (  # From the inside out.
     wrappers.average_weights,
     wrappers.skip_nonfinite,
     wrappers.skip_spikes,
+    wrappers.offload,
     wrappers.accumulate,
 )
 TOP_KEYS = ("groups", "scale_by_path", *(wrapper.__name__ for wrapper in _WRAPPERS))

@@ -110,7 +110,7 @@ class OpenLeaf:
             update = rounding.move(self.param, update, step.dither(self._salt))
         if (rows := self._rows) is not None:
             listed = jax.lax.expand_dims(rows.listed, range(1, update.ndim))
-            update = rows.with_values(jnp.where(listed, update, 0))
+            return rows.with_values(jnp.where(listed, update, 0)), self._stored
         return update, self._stored
 
     def _decays(self, kind: str) -> bool:

@@ -174,10 +174,8 @@ def _run_on_mesh(
         own = jax.tree.map(keeper.deal, *(x.own for x in stacks))
         grids = jax.tree.map(dealer.deal, *sent)._replace(own=own)
         result = dealer.map(functools.partial(_mapped, on_device), scalars, grids)
-        back = _Result(
-            *jax.tree.map(dealer.collect, (result.direction, result.mirrors)),
-            jax.tree.map(keeper.collect, result.own),
-        )
+        back = jax.tree.map(dealer.collect, result._replace(own={}))
+        back = back._replace(own=jax.tree.map(keeper.collect, result.own))
         results = jax.tree.transpose(jax.tree.structure(result), None, back)
         return [x._replace(direction=_unpacked(x.direction)) for x in results]
 

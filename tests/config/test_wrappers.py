@@ -111,3 +111,10 @@ def test_stacked_may_be_for_the_clip_alone():
     config = {"name": "optx.lion", "lr": 0.5, "weight_decay": 0, "clip_norm": 1}
     (params, _), _ = run(config | {"stacked": "layers"}, 1)
     assert params["layers"] == [0.5, 0.5]
+
+
+def test_offload_covers_all_but_the_window():
+    config = SGD | {"momentum": 0.5, "skip_nonfinite": True, "accumulate": 2}
+    names = [stage["name"] for stage in optx.explain(config | {"offload": True}).chain]
+    assert names == ["optx.accumulate", "optx.offload", "optx.skip_nonfinite", "optx.sgd"]
+    assert run(config | {"offload": True}, 4)[0][0]["head"] == [-0.25]

@@ -127,3 +127,11 @@ def test_equinox_settings_stay_python_values(tx):
     updates, _ = eqx.filter_jit(tx.update)(grads, state, model)
     dropout = eqx.apply_updates(model, updates).layers[1]
     assert (type(dropout.p), dropout.p, type(dropout.inference)) == (float, 0.25, bool)
+
+
+def test_optax_partition_on_an_nnx_state():
+    params = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    labels = jax.tree.map(lambda x: x.ndim, params)
+    tx = optax.partition({1: optx.sgd(1.0, 0.9), 2: optx.sgd(2.0, 0.9)}, labels)
+    updates, _ = tx.update(optax.tree.ones_like(params), tx.init(params), params)
+    assert [x.mean() for x in jax.tree.leaves(updates)] == [-1, -2]

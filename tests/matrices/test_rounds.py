@@ -102,7 +102,7 @@ def test_rounds_on_a_mesh_give_one_device_s_numbers(kind, tiny_rounds):
             scope="matrix",
         ),
         0.01,
-        stacked="*",
+        stacked=list(shapes),
         matrices={"experts": "stack in out", "*": "in out"},
     )
     expected = trained(tx, shapes)
@@ -117,6 +117,7 @@ def test_rounds_on_a_mesh_give_one_device_s_numbers(kind, tiny_rounds):
 
 DEADLOCK = """
 import os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its own threads spin for minutes on a busy machine.
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 import jax, jax.numpy as jnp, optx
 

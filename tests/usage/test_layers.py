@@ -29,8 +29,7 @@ FUNCTIONS = [
     if inspect.isfunction(function := getattr(module, name))
 ]
 # These don't explain all their arguments yet. Add no name to them.
-UNEXPLAINED = {
-}
+UNEXPLAINED = {}
 
 
 def test_each_family_has_an_example():

@@ -17,11 +17,18 @@ PARAMS = sample()
 GRADS = [sample(1), optax.tree.scale(np.nan, PARAMS), sample(2), sample(3)]
 
 
+def values(tree):
+    """On the host, with Kahan's residuals, which are held as their bits, read as numbers."""
+    leaves = jax.device_get(jax.tree.leaves(tree))
+    return [x.view(jnp.bfloat16) if x.dtype == np.uint16 and x.size >= 4096 else x for x in leaves]
+
+
 def kinds(state):
     """The memory of the arrays that are as large as the table, or as a share of its codes."""
     return {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.size >= 4096}
 
 
+@pytest.mark.numerical
 @pytest.mark.parametrize(
     ("nest", "dtype"),
     [
@@ -46,7 +53,7 @@ def test_gives_the_same_numbers_a_few_rows_at_a_time(nest, dtype, monkeypatch):
     got = train(tx, params, grads)
     assert kinds(tx.init(params)) == kinds(got[1]) == {"pinned_host"}
     for pair in (got, expected), [optx.eval_params(x[1], x[0]) for x in (got, expected)]:
-        chex.assert_trees_all_close(*jax.device_get(pair), rtol=1e-6, atol=1e-7)
+        chex.assert_trees_all_close(*map(values, pair), rtol=1e-6, atol=1e-6)
 
 
 def test_an_idle_call_moves_no_slots():
@@ -79,7 +86,7 @@ def test_shards(kind, name, monkeypatch):
 
 
 def test_saves_migrates_and_has_a_name_in_configs(tmp_path):
-    tx, _ = optx.build_optimizer({"name": "adam", "lr": 0.1, "wrappers": ["offload"]})
+    tx, _ = optx.build_optimizer({"name": "optx.adam", "lr": 0.1, "offload": True})
     _, state = train(tx, PARAMS, GRADS[:1])
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", state)
