@@ -25,24 +25,31 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - choosing.md
-  - matrices.md
-  - models.md
-  - sparse.md
-  - memory.md
-  - steps.md
-  - groups.md
-  - porting.md
-  - huggingface.md
-  - config.md
-  - scaling.md
-  - accelerators.md
-  - checkpoints.md
-  - formats.md
-  - performance.md
-  - rules.md
-  - API reference:
+  - Guides:
+      - choosing.md
+      - matrices.md
+      - models.md
+      - widths.md
+      - steps.md
+      - groups.md
+      - sparse.md
+      - memory.md
+      - scaling.md
+      - large-models.md
+      - checkpoints.md
+      - rules.md
+      - questions.md
+  - Porting:
+      - trainers.md
+      - porting.md
+      - huggingface.md
+      - config.md
+  - Measurements:
+      - performance.md
+      - accelerators.md
+  - Reference:
       - api.md
       - api-compat.md
-  - internals.md
-  - contributing.md
+      - formats.md
+      - internals.md
+      - contributing.md
