@@ -27,7 +27,7 @@ def test_code_blocks(page, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     namespace = {"__name__": "page"}
     for language, code in blocks(page):
-        assert language in ("python", "yaml", "sh", "text")
+        assert language in ("python", "py", "yaml", "sh", "text")  # py: see tests/trainers.
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
         elif language == "yaml":
