@@ -122,7 +122,7 @@ def adabound(
         eps: Keeps the denominator above zero.
         amsbound: Whether to use the running maximum of v.
         base_learning_rate: The lr at which F is `final_lr`. The default is the first rate, so give
-            it for a warm-up.
+            it for a warm-up, or if a function of yours makes the optimizer anew for each rate.
         weight_decay: An L2 penalty: weight_decay·p is added to g.
         mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
         lazy: Whether a sparse gradient changes only its own rows.
