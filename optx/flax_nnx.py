@@ -68,7 +68,8 @@ def migrate_nnx(
         )
     olds, structure = jax.tree.flatten({"opt_state": optimizer.opt_state, "step": optimizer.step})
     news = jax.tree.leaves({"opt_state": state, "step": jnp.uint32(calls)})
-    nnx.update(optimizer, nnx.state(structure.unflatten(map(_placed_like, news, olds))))
+    filled = jax.tree.unflatten(structure, map(_placed_like, news, olds))
+    nnx.update(optimizer, nnx.state(filled))
 
 
 def _shapes(state: optax.OptState) -> dict[str, tuple[int, ...]]:
