@@ -1,5 +1,6 @@
 """The tests run on JAX's default device. On a CPU they get eight simulated devices."""
 
+import gc
 import importlib.util
 import os
 
@@ -18,6 +19,9 @@ if jax.__version_info__ < (0, 11):
     quicker = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quicker
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+# The rest goes to tracing and lowering, which make many objects and record every call stack.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_addoption(parser):
