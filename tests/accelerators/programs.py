@@ -18,6 +18,8 @@ SHAPES = (50257, 768), (4096, 11008), (11008,)
 # Products of large matrices take a minute to compile for a TPU, so these get many small ones.
 STACK = (32, 128), (2048, 128, 128), (128,)
 MATRIX_OPTIMIZERS = ["muon", "soap", "soap_muon"]
+# Devices that only compile drop a sharding's memory kind, so test_large_models.py takes `offload`.
+ON_DEVICE = [name for name in EVERYTHING if name != "offload"]
 
 
 def temporaries(platform, name, dtype="float32"):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.accelerators import programs
-from tests.catalog import COMPLETE, EVERYTHING
+from tests.catalog import COMPLETE
 
 # Bytes a parameter. LAMB, LARS and log_norms hold an array to take its norm, and shard_state an
 # update to gather it. The matrix optimizers hold their products, and SOAP its new bases too.
@@ -13,12 +13,12 @@ BOUNDS |= {"muon": 20, "soap": 40, "soap_muon": 40}
 BFLOAT16_BOUNDS = BOUNDS | {"nested-reversed": 4.1}
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.parametrize("name", programs.ON_DEVICE)
 def test_temporaries(in_child, name):
     assert in_child(programs.temporaries, "h100", name) < BOUNDS.get(name, 0.5)
 
 
-@pytest.mark.parametrize("name", COMPLETE)
+@pytest.mark.parametrize("name", [name for name in programs.ON_DEVICE if name in COMPLETE])
 def test_temporaries_on_bfloat16_weights(in_child, name):
     temporaries = in_child(programs.temporaries, "h100", name, "bfloat16")
     assert temporaries < BFLOAT16_BOUNDS.get(name, 0.5)

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.accelerators import programs
-from tests.catalog import EVERYTHING
 
 # Bytes a parameter. LAMB and log_norms hold an update while they take its norm, and shard_state
 # while it gathers it. The matrix optimizers hold their products, and SOAP its new bases too.
@@ -11,7 +10,7 @@ BOUNDS = {"lamb": 4.1, "log_norms": 4.1, "shard_state": 4.1}
 BOUNDS |= {"muon": 20, "soap": 40, "soap_muon": 40}
 
 
-@pytest.mark.parametrize("name", EVERYTHING)
+@pytest.mark.parametrize("name", programs.ON_DEVICE)
 def test_temporaries(in_tpu_child, name):
     assert in_tpu_child(programs.temporaries, "v5e", name) < BOUNDS.get(name, 0.5)
 
