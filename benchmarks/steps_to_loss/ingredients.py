@@ -46,7 +46,7 @@ def follow_factors(slots, step, by_rows, by_columns):
     slots.left = average(slots.left, by_rows @ by_rows.T)
     slots.right = average(slots.right, by_columns.T @ by_columns)
     factors, bases = (slots.left, slots.right), (slots.left_basis, slots.right_basis)
-    bases = step.when(step.count == 1, lambda _: tuple(map(eigenvectors, factors)), bases)
+    bases = step.when(step.count == 1, lambda old: tuple(map(eigenvectors, factors, old)), bases)
     old = [(basis, jnp.arange(len(basis))) for basis in bases]
     new = step.every(FREQUENCY, lambda _: list(map(refined, factors, bases)), old, start=1)
     (slots.left_basis, rows), (slots.right_basis, columns) = new
@@ -107,9 +107,9 @@ def muon_rule(beta, **options):
 
 
 def optimizer(rule, **options):
-    def make(rate, momentum, decay):
-        decaying = {"weight_decay": decay, "mask": KERNELS, "decay": "decoupled"}
-        return optx.optimizer(rule(momentum), rate, **decaying | options)
+    def make(rate, at):
+        decaying = {"weight_decay": at.decay, "mask": KERNELS, "decay": "decoupled"}
+        return optx.optimizer(rule(at.momentum), rate, **decaying | options)
 
     return make
 

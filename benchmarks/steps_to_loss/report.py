@@ -8,7 +8,9 @@ import json
 from pathlib import Path
 
 from benchmarks.harness import header, row
+from benchmarks.steps_to_loss.contenders import CONTENDERS
 from benchmarks.steps_to_loss.race import mean_loss
+from benchmarks.steps_to_loss.tuning import STRIDES
 
 BASELINE, UNCHANGED = "adamw", "none"
 
@@ -22,21 +24,41 @@ def each_seed(final):
 
 
 def print_tables(record):
-    print(f"\n{record['task']} {record['sizes']}, timed on {record['machine']}")
-    print_race(record["optimizers"], record["seconds_per_step"])
-    if record["ingredients"]:
+    print(f"\n{record['task']} {record['sizes']}, on {record['machine']}")
+    results = record["optimizers"]
+    print_race(results, target_of(results), record.get("seconds_per_step"))
+    print_settings(results)
+    if record.get("ingredients"):
         print_ingredients(record["ingredients"])
+    if pushed := record.get("pushed"):
+        print_changes(pushed)
+        print_race(pushed, min(target_of(results), target_of(pushed)))
 
 
-def print_race(results, seconds_per_step):
-    """Each optimizer's shortest run that reaches the target, or else its longest."""
-    header("Optimizer", "Steps", "Seconds", "Loss of each seed", "Rate", "Momentum", "Decay")
+def print_race(results, target, seconds_per_step=None):
+    header("Optimizer", "Steps", "Seconds", "Loss of each seed", "Mean", "Reaches the target")
     for name, result in results.items():
-        reached = [final for final in result["finals"] if mean_loss(final) <= target_of(results)]
-        final, over = (reached[0], "") if reached else (result["finals"][-1], "over ")
-        steps, (rate, momentum, decay) = final["steps"], result["settings"].values()
-        costs = f"{over}{steps}", f"{over}{steps * seconds_per_step[name]:.1f}"
-        row(f"`{name}`", *costs, each_seed(final), f"{rate:.2g}", f"{momentum:.2f}", f"{decay:.2g}")
+        for final in result["finals"]:
+            steps, loss = final["steps"], mean_loss(final)
+            seconds = f"{steps * seconds_per_step[name]:.1f}" if seconds_per_step else ""
+            reaches = "yes" if loss <= target else "no"
+            row(f"`{name}`", steps, seconds, each_seed(final), f"{loss:.3f}", reaches)
+
+
+def print_settings(results):
+    tuned = [key for key in results[BASELINE]["settings"] if key in STRIDES]
+    header("Optimizer", "Trials", "At steps", *tuned)
+    for name, result in results.items():
+        values = (f"{result['settings'][key]:.4g}" for key in tuned)
+        row(f"`{name}`", len(result["tried"]), result["tuning_steps"], *values)
+
+
+def print_changes(pushed):
+    header("Optimizer", "Change", "Loss on the tuning seed", "Kept")
+    for name, result in pushed.items():
+        for trial in result["tried"]:
+            kept = "yes" if trial["kept"] else "no"
+            row(f"`{name}`", trial["change"], f"{trial['loss']:.3f}", kept)
 
 
 def print_ingredients(trials):
@@ -47,15 +69,16 @@ def print_ingredients(trials):
             row(f"`{name}`", change, final["steps"], each_seed(final), f"{gap:+.3f}")
 
 
-def draw(ax, results, cost_of_a_step):
+def draw(ax, results):
     """A point for each length of run, a band for the range of its seeds, and the target."""
     ax.axhline(target_of(results), color="0.4", linestyle="--", linewidth=1)
-    for name, result in results.items():
-        finals = result["finals"]
-        costs = [final["steps"] * cost_of_a_step[name] for final in finals]
-        ax.plot(costs, list(map(mean_loss, finals)), marker="o", markersize=4, label=name)
+    for name in filter(results.get, CONTENDERS):
+        finals = results[name]["finals"]
+        color = f"C{list(CONTENDERS).index(name)}"
+        steps = [final["steps"] for final in finals]
+        ax.plot(steps, list(map(mean_loss, finals)), "o-", color=color, markersize=4, label=name)
         low, high = ([end(final["losses"]) for final in finals] for end in (min, max))
-        ax.fill_between(costs, low, high, alpha=0.2, linewidth=0)
+        ax.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
     ax.set_xlim(left=0)
     ax.spines[["top", "right"]].set_visible(False)
 
@@ -63,15 +86,12 @@ def draw(ax, results, cost_of_a_step):
 def plot(records, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2.8 * len(records)), layout="constrained")
-    rows = figure.subplots(len(records), 2, sharey="row", squeeze=False)
-    for (by_steps, by_seconds), record in zip(rows, records, strict=True):
-        results = record["optimizers"]
-        draw(by_steps, results, dict.fromkeys(results, 1))
-        draw(by_seconds, results, record["seconds_per_step"])
-        by_steps.set(xlabel="steps in the run", ylabel=f"final loss on {record['task']}")
-        by_seconds.set(xlabel="seconds")
-    entries = rows[0, 0].get_legend_handles_labels()
+    figure = Figure(figsize=(4.5 * len(records), 3.4), layout="constrained")
+    (axes,) = figure.subplots(1, len(records), squeeze=False)
+    for ax, record in zip(axes, records, strict=True):
+        draw(ax, record["optimizers"])
+        ax.set(xlabel="steps in the run", ylabel=f"final loss on {record['task']}")
+    entries = axes[-1].get_legend_handles_labels()
     figure.legend(*entries, loc="outside upper center", ncols=len(entries[0]), frameon=False)
     figure.savefig(path, dpi=90)
 

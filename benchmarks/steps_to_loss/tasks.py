@@ -28,14 +28,18 @@ SIZES = {
 
 
 class Task:
-    """A model and its examples. `steps` is the length of AdamW's run, and no other is longer."""
+    """A model and its examples. `steps` is the length of AdamW's run, and no other is longer.
 
-    def __init__(self, model, training, validation, batch, steps):
+    `parts` has the patterns of the leaves that get their own rates, by the names in `Settings`.
+    """
+
+    def __init__(self, model, parts, training, validation, batch, steps):
         def loss(params, inputs, labels):
             logits = model.apply(params, inputs).astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
         self.training, self.validation, self.batch, self.steps = training, validation, batch, steps
+        self.parts = parts
         self.loss_and_gradient = jax.jit(jax.value_and_grad(loss))
         self._init, self._loss = jax.jit(model.init), jax.jit(loss)
         self.batches = functools.cache(self._batches)
@@ -90,7 +94,9 @@ def text(folder, steps, batch, context, width, layers):
     rows = np.random.default_rng(0).permutation(rows).astype(np.int32).clip(max=ALPHABET - 1)
     validation, training = ((x[:, :-1], x[:, 1:]) for x in np.split(rows, [held_out]))
     model = Transformer(ALPHABET, width, layers, heads=width // 32, dtype=activation_dtype())
-    return Task(model, training, validation, batch, steps)
+    head, vectors = f"*/Dense_{2 * layers}/*", ("*/bias", "*/scale")
+    parts = {"embedding": "*/embedding", "head": head, "vectors": vectors}
+    return Task(model, parts, training, validation, batch, steps)
 
 
 def images(folder, steps, batch, width):
@@ -105,4 +111,4 @@ def images(folder, steps, batch, width):
         return pixels, read(f"{part}-labels-idx1-ubyte.gz", 8).astype(np.int32)
 
     model = ConvNet(width, activation_dtype())
-    return Task(model, examples("train"), examples("t10k"), batch, steps)
+    return Task(model, {}, examples("train"), examples("t10k"), batch, steps)
