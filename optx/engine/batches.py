@@ -1,14 +1,14 @@
 """Decide which leaves are stepped together, how much of them at a time, and in what order.
 
 An elementwise leaf is stepped alone, and XLA fuses all of it. Matrices need temporaries, so they
-go in batches of about `rounds.ELEMENTS` a device, and so do slots that come from host memory.
+go in batches of about `rounds.ELEMENTS` a device. Slots that come from host memory take turns.
 """
 
 import functools
 import math
 import re
 from collections.abc import Hashable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
@@ -63,7 +63,8 @@ def _likeness(item: Work) -> tuple[Hashable, str]:
     """
     leaf, plan, scalars, arrays = item
     if not isinstance(plan.view, View):
-        return leaf.position, ""
+        visits_whole = _on_host(arrays) and not _shares(plan, arrays)
+        return "takes its turn" if visits_whole else leaf.position, ""
     mesh = mesh_of(arrays)
     dtypes = wide_dtype([arrays.grad]), jax.tree.map(dtype_of, arrays.param)
     key = plan, id(scalars), arrays.grad.shape, dtypes, spec_of(arrays.grad)
@@ -82,6 +83,8 @@ def _with_loners_joined(like: dict[Hashable, list[Work]]) -> list[list[Work]]:
 
 def _batches(items: list[Work]) -> list[list[Work]]:
     _, plan, _, arrays = items[0]
+    if not isinstance(plan.view, View):
+        return [[item] for item in items]
     count = math.prod(arrays.grad.shape[axis] for axis in _shares(plan, arrays))
     size = max(_room(arrays, count, rounds.ELEMENTS) // max(count, 1), 1)
     return [items[start : start + size] for start in range(0, len(items), size)]
@@ -92,7 +95,9 @@ def _shares(plan: Plan, x: Arrays) -> dict[int, Share]:
     if isinstance(plan.view, View):
         return shares(plan.view, plan.layers, x.grad)
     whole = plan.view is None and (plan.rule.scope != "element" or plan.cautious)
-    if whole or not _on_host(x) or isinstance(x.grad, IndexedSlices) or not x.grad.ndim:
+    # Rounds write the update out, so a single layer's slots do better to visit whole.
+    one_layer = x.grad.ndim < 3 and math.prod(x.grad.shape) <= 8 * rounds.ELEMENTS
+    if whole or one_layer or not _on_host(x) or isinstance(x.grad, IndexedSlices):
         return {}
     axis, mesh = plan.layers or 0, mesh_of(x)
     return {axis: Share(devices=math.gcd(x.grad.shape[axis], mesh.size if mesh else 1))}
@@ -106,10 +111,15 @@ def _room(x: Arrays, count: int, elements: int) -> int:
 
 def _after(earlier: list[Stepped], later: list[Arrays]) -> tuple[list[Stepped], list[Arrays]]:
     """Make `later` wait for `earlier`, or XLA would start on all the batches at once."""
+    # Slots on their way to the host are enough to wait for, and leave the updates free to fuse.
+    done: list[Any] = [
+        stored if _on_host(later[0]) else (update, stored) for update, stored in earlier
+    ]
     waits = [x.stored or x.grad for x in later]
-    if len({varying(x) for x in jax.tree.leaves((earlier, waits))}) > 1:
+    if len({varying(x) for x in jax.tree.leaves((done, waits))}) > 1:
         return earlier, later  # In a shard_map, the barrier would make them all vary.
-    earlier, waits = jax.lax.optimization_barrier((earlier, waits))
+    done, waits = jax.lax.optimization_barrier((done, waits))
+    earlier = [(u, x) if _on_host(later[0]) else x for (u, _), x in zip(earlier, done, strict=True)]
     pairs = zip(later, waits, strict=True)
     return earlier, [x._replace(**{"stored" if x.stored else "grad": new}) for x, new in pairs]
 

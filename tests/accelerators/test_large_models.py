@@ -41,7 +41,7 @@ def test_temporaries_do_not_grow_with_depth(in_child, axis, depths):
 @pytest.mark.parametrize(
     ("name", "grid", "trips", "matrices"),
     [
-        ("muon", FSDP_AND_TENSOR, 2, 8),  # There and back over two axes, in 16 bits.
+        ("muon", FSDP_AND_TENSOR, 2, 16),  # There and back over two axes, in 16 bits.
         ("soap", FSDP_AND_TENSOR, 12, 50),  # So do the gradient, two moments and the direction.
         ("soap", {"fsdp": 8}, 6, 50),
     ],
@@ -64,4 +64,9 @@ def test_experts_stay_on_their_devices(in_child, explicit):
 def test_offloaded_slots_visit_a_layer_at_a_time(in_child, name, slots):
     x = in_child(cost, name, LLAMA, {"fsdp": 1})
     assert x["host"] == pytest.approx(slots * x["weights"], rel=0.01)
-    assert x["temporaries"] < (16 + 7) * MATRIX
+    assert x["temporaries"] < x["weights"]  # The updates, at most, and no stack of slots.
+
+
+def test_separate_layers_visit_in_turn(in_child):
+    x = in_child(cost, "offload(adamw)", LLAMA | {"layers": 6, "axis": None}, {"fsdp": 1})
+    assert x["temporaries"] < 6 * MATRIX

@@ -48,7 +48,7 @@ def kinds(state):
 def test_gives_the_same_numbers_a_few_rows_at_a_time(nest, dtype, monkeypatch):
     params, *grads = optax.tree.cast([PARAMS, *GRADS], dtype)
     expected = train(nest(lambda tx: tx), params, grads)
-    monkeypatch.setattr(rounds, "ELEMENTS", 12 * 128)
+    monkeypatch.setattr(rounds, "ELEMENTS", 3 * 128)
     tx = nest(optx.offload)
     got = train(tx, params, grads)
     assert kinds(tx.init(params)) == kinds(got[1]) == {"pinned_host"}

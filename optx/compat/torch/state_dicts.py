@@ -31,7 +31,7 @@ class Saved(NamedTuple):
 
 def groups_of(state_dict: StateDict | Sequence[StateDict]) -> list[tuple[Group, StateDict]]:
     """Each parameter group, with the states among which its parameters' are."""
-    several = state_dict if isinstance(state_dict, list | tuple) else [state_dict]
+    several: Any = state_dict if isinstance(state_dict, list | tuple) else [state_dict]
     if not all(isinstance(x, Mapping) and {"state", "param_groups"} <= x.keys() for x in several):
         raise TypeError("state_dict lacks state or param_groups; pass optimizer.state_dict().")
     return [
