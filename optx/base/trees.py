@@ -1,8 +1,10 @@
 """Flatten a tree into leaves, with paths that read the same in every framework."""
 
 import collections
+import contextlib
 import difflib
 import functools
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -40,10 +42,24 @@ def _box(node: Any) -> str | None:
     return _flax_box(kind)
 
 
-def flatten(tree: Tree) -> Flat:
-    """Flatten `tree`, with paths like `params/Dense_0/kernel` in every framework."""
+def flatten(tree: Tree, like: Flat | None = None) -> Flat:
+    """Flatten `tree`, with paths like `params/Dense_0/kernel` in every framework.
+
+    It is several times quicker if `tree` has the structure of `like`, which matters where each of
+    hundreds of groups walks the whole model.
+    """
+    if like is not None:
+        with contextlib.suppress(ValueError):
+            leaves = like.treedef.flatten_up_to(tree)
+            if jax.tree_util.all_leaves([x for x in leaves if x is not None], is_leaf):
+                return Flat(like.paths, leaves, like.treedef)
     leaves, treedef = jax.tree.flatten(tree, is_leaf)
-    return Flat(list(_paths(treedef)), leaves, treedef)
+    return Flat(paths_of(treedef), leaves, treedef)
+
+
+def paths_of(treedef: Any) -> list[str]:
+    """The paths of the leaves of a tree that `flatten` gave this `treedef` for."""
+    return list(_paths(treedef))
 
 
 @functools.lru_cache(maxsize=64)
@@ -93,6 +109,8 @@ def without_empty_variables(tree: Tree) -> Tree:
         held = jax.tree.leaves(node, is_leaf) if _box(node) == "Variable" else ()
         return len(held) == 1 and held[0] is None
 
+    if "flax.nnx" not in sys.modules:
+        return tree
     return jax.tree.map(lambda x: None if is_empty(x) else x, tree, is_leaf=is_empty)
 
 

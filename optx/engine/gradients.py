@@ -72,6 +72,11 @@ class Places(NamedTuple):
     treedef: Any
     positions: list[int]
 
+    @property
+    def outline(self) -> trees.Flat:
+        """The whole tree, with no leaves."""
+        return trees.Flat(trees.paths_of(self.treedef), [], self.treedef)
+
     def unflatten(self, values: Iterable[Any]) -> Tree:
         """The tree with `values` in these places."""
         leaves = [None] * self.treedef.num_leaves
@@ -81,7 +86,7 @@ class Places(NamedTuple):
 
     def flatten(self, tree: Tree) -> list[Any]:
         """What a tree of this structure holds in these places."""
-        leaves = jax.tree.leaves(tree, trees.is_leaf)
+        leaves = trees.flatten(tree, self.outline).leaves
         if len(leaves) != self.treedef.num_leaves:
             raise TypeError(
                 f"A wrapped part gave {len(leaves)} leaves for {self.treedef.num_leaves} "
@@ -110,11 +115,11 @@ def line_up(updates: Updates, params: Params, buffer: Tree = None) -> tuple[list
     grads = trees.flatten(updates)
     param_leaves = held_leaves = [None] * len(grads.paths)
     if params is not None:
-        reference = trees.flatten(params)
+        reference = trees.flatten(params, grads)
         grads, param_leaves = _with_structure(grads, reference, "params"), reference.leaves
         held_leaves = [None] * len(param_leaves)
     if buffer is not None:
-        reference = trees.flatten(buffer)
+        reference = trees.flatten(buffer, grads)
         grads = _with_structure(grads, reference, "the optimizer state")
         held_leaves = reference.leaves
         param_leaves = [None] * len(held_leaves) if params is None else param_leaves

@@ -71,10 +71,12 @@ LazyRuleState = redeclared(RuleState, lazy=True)  # Pickled states of format 1 n
 class SlotTable:
     """The slots of a state, to be read and replaced leaf by leaf."""
 
-    def __init__(self, state: RuleState) -> None:
+    def __init__(self, state: RuleState, like: trees.Flat | None = None) -> None:
         self._state = state
         by_path = {slot.name for slot in traits_of(state).slots if not slot.mirrors}
-        self._mirrors = {k: trees.flatten(v) for k, v in state.slots.items() if k not in by_path}
+        self._mirrors = {
+            k: trees.flatten(v, like) for k, v in state.slots.items() if k not in by_path
+        }
         self._by_path = {name: dict(state.slots[name]) for name in by_path}
         self._scales = {name: dict(arrays) for name, arrays in state.scales.items()}
 

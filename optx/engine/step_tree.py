@@ -44,7 +44,7 @@ def step_tree(
     results = {x.position: _skipped(settings, x, is_own=False) for x in leaves if not x.trainable}
     results |= {x.position: _skipped(settings, x, is_own=True) for x in own if x.grad is None}
     if own:
-        table, work = SlotTable(state), []
+        table, work = SlotTable(state, places.outline), []
         plans = now.plans(next(tree for tree in (params, buffer, updates) if tree is not None))
         for leaf, index in zip(own, fenced_indices(len(own), state.count), strict=True):
             if leaf.grad is not None:
