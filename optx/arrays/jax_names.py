@@ -40,6 +40,9 @@ jaxprs_in_params = _core.jaxprs_in_params
 CPU_DOT_IS_ACCURATE = jax.__version_info__ >= (0, 10)
 """In JAX 0.8, a CPU's dot of 16M numbers can be 1% off."""
 
+OFFLOADS_ON_A_MESH = jax.__version_info__ >= (0, 10)
+"""JAX 0.8 leaves a sharded result on its devices, or fails to partition the move."""
+
 
 def is_traced(x: object) -> bool:
     """Whether `x` stands for an array inside `jit`, `grad` or another transformation."""

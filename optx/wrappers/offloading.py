@@ -3,14 +3,17 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from optx.arrays import jax_names
 from optx.arrays.numerics import is_inexact
 from optx.arrays.sharding import to_device, to_host
 from optx.base import checks, traits, trees
 from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import RuleState
+from optx.engine.across_devices import mesh_of
 from optx.engine.gates import Gate
 from optx.wrappers import inner
 
@@ -40,6 +43,10 @@ def offload(tx: optax.GradientTransformation) -> Transformation[State]:
         if trees.is_placeholder(params):
             return tx.init(params)
         arrays = jax.tree.map(lambda x: x if hasattr(x, "shape") or is_inexact(x) else None, params)
+        if not jax_names.OFFLOADS_ON_A_MESH and mesh_of(arrays):
+            raise ValueError(
+                f"offload needs JAX 0.10 on a mesh, not {jax.__version__}; upgrade it."
+            )
         # Jitted, so that the device never holds the whole state.
         return jax.jit(lambda p: _on_host(inner.init(tx, to_device(p))))(arrays)
 
@@ -53,7 +60,7 @@ def offload(tx: optax.GradientTransformation) -> Transformation[State]:
 
 
 def _on_host(state: State) -> State:
-    return traits.map_buffers(lambda x: to_host(x) if jax.numpy.ndim(x) else x, lambda x: x, state)
+    return traits.map_buffers(lambda x: to_host(x) if jnp.ndim(x) else x, lambda x: x, state)
 
 
 def _fetched(state: State) -> State:

@@ -14,6 +14,7 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import optx
+from optx.engine import rounds
 from tests import catalog
 from tests.marks import thorough
 
@@ -139,3 +140,24 @@ def test_a_data_parallel_shard_map(name):
 
     expected = catalog.updates_of(tx, {"a": grads.mean(1)}, params)
     np.testing.assert_allclose(updates(params, grads)["a"], expected["a"], atol=2e-5)
+
+
+@pytest.mark.parametrize("size", [1.0, 1e12])
+def test_on_a_gpu_an_ill_conditioned_matrix_survives_its_trip(size, monkeypatch):
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(128, 128)))[0] for _ in range(2))
+    grads = {"a": jnp.asarray(size * left * np.logspace(0, -4, 128) @ right)}
+    tx = optx.muon(1.0, weight_decay=None, matrices={"a": "in out"})
+
+    def step(grads):
+        return np.asarray(jax.jit(lambda g: tx.update(g, tx.init(g))[0])(grads)["a"])
+
+    def on_gpu(*args, default, **branches):
+        return branches.get("cuda", default)(*args)
+
+    exact = step(grads)
+    monkeypatch.setattr(jax.lax, "platform_dependent", on_gpu)
+    monkeypatch.setattr(rounds, "ELEMENTS", rounds.ELEMENTS + 1)  # So that it is traced anew.
+    for placed in grads, jax.device_put(grads, NamedSharding(catalog.mesh(), P("data"))):
+        error = np.linalg.norm(step(placed) - exact) / np.linalg.norm(exact)
+        assert 0 < error < 0.05

@@ -115,6 +115,19 @@ def test_rounds_on_a_mesh_give_one_device_s_numbers(kind, tiny_rounds):
         assert x.sharding.is_equivalent_to(shardings[name], x.ndim)
 
 
+def test_rounds_lower_for_accelerators_under_vmap_and_grad(tiny_rounds):
+    tiny_rounds()
+    params = normal(0, {"w": (8, 3, 8)})
+    tx = optx.muon(0.1, stacked={"w": 1}, matrices={"w": "in out"})
+
+    def total(scale):
+        return tx.update({"w": params["w"] + scale}, tx.init(params), params)[0]["w"].sum()
+
+    slopes = jax.jit(jax.vmap(jax.grad(total)))
+    for platform in ("cuda", "rocm", "tpu"):
+        assert "while" in slopes.trace(jnp.ones(2)).lower(lowering_platforms=(platform,)).as_text()
+
+
 DEADLOCK = """
 import os
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its own threads spin for minutes on a busy machine.

@@ -78,6 +78,10 @@ def test_shards(kind, name, monkeypatch):
     if name == "shard_state":
         tx, spec = optx.shard_state(tx, on, "data"), P()
     params = jax.device_put(w, jax.NamedSharding(on, spec))
+    if jax.__version_info__ < (0, 10):
+        with pytest.raises(ValueError, match=r"needs JAX 0\.10 on a mesh"):
+            tx.init(params)
+        return
     start = tx.init(params)
     got, state = train(tx, params, [params] * 2, start)
     for mu in (start.slots["mu"]["w"], state.slots["mu"]["w"]):
