@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from optx.arrays.duplicate_rows import UNIQUE, add_rows, merge, spread_padding
 from optx.arrays.numerics import is_half, wide_dtype, widen
@@ -108,7 +109,7 @@ class IndexedSlices:
         """The dtype of the values."""
         return self.values.dtype
 
-    def astype(self, dtype: Any) -> IndexedSlices:
+    def astype(self, dtype: DTypeLike) -> IndexedSlices:
         """The same rows with their values cast."""
         return self.with_values(self.values.astype(dtype))
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from optx.arrays.fences import fenced
 from optx.arrays.indexed_slices import IndexedSlices
@@ -93,18 +94,18 @@ def _squares(
     return lax.platform_dependent(cpu=on_cpu, default=in_one_pass)
 
 
-def _in_units(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+def _in_units(x: jax.Array, factor: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     x = jnp.atleast_1d(x.astype(dtype))
     return x if factor is None else x * factor
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _by_sum(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+def _by_sum(x: jax.Array, factor: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     return abs_sq(_in_units(x, factor, dtype)).sum()
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _by_dot(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+def _by_dot(x: jax.Array, factor: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     """A dot reads x once, whereas XLA's CPU back end writes the squares out before it sums them."""
     x = _in_units(x, factor, dtype)
     # Behind the barrier, the product isn't shared with a rule's own g², and written out for both.
@@ -113,7 +114,7 @@ def _by_dot(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _by_rows(x: jax.Array, factor: jax.Array | None, dtype: Any) -> jax.Array:
+def _by_rows(x: jax.Array, factor: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     """Slow, but a reduction with two results is the one that needs no scratch memory on CPU."""
 
     def add_up(squares: jax.Array) -> jax.Array:

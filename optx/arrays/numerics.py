@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 
 def is_inexact(x: Any) -> bool:
@@ -33,7 +34,7 @@ def wide_dtype(values: Iterable[Any]) -> np.dtype:
     return np.result_type(np.float32, *dtypes)
 
 
-def real_dtype(dtype: Any) -> np.dtype:
+def real_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of the magnitude of a `dtype` number."""
     return np.dtype(jnp.finfo(dtype).dtype)
 

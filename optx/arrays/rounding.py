@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 def mix(x: jax.Array) -> jax.Array:
@@ -45,7 +46,7 @@ def random_bits(
     return mix(key + numbered(shape, at))
 
 
-def round_to(x: jax.Array, dtype: Any, bits: jax.Array | None = None) -> jax.Array:
+def round_to(x: jax.Array, dtype: DTypeLike, bits: jax.Array | None = None) -> jax.Array:
     """Round float32 `x` to a float32 that the 16-bit `dtype` holds exactly.
 
     With `bits` the result is one of the two neighbours, with the chances that make it unbiased;

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from optx.arrays import jax_names
 
@@ -70,7 +71,7 @@ def _mesh(*arrays: jax.Array) -> Any:
     return next(mesh for x in arrays if not (mesh := jax_names.typed_sharding(x).mesh).empty)
 
 
-def filled_like(param: Any, value: Any, dtype: Any) -> jax.Array:
+def filled_like(param: Any, value: Any, dtype: DTypeLike) -> jax.Array:
     """An array of `value` with the shape and sharding of `param`. It reads `param`."""
     param = to_device(param)
     filled = jnp.full_like(param, value, dtype)

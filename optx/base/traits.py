@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from optx.arrays.sharding import to_device
-from optx.base.types import Params, State
+from optx.base.types import Params, State, Weight
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -60,7 +60,7 @@ class Traits:
     restore_leaves: Callable[[Any, Any, Mapping[str, Any]], Any] | None = None
 
 
-def _count(state: Any) -> dict[str, Any]:
+def _count(state: State) -> dict[str, Any]:
     return {"step": state.count} if "count" in getattr(state, "_fields", ()) else {}
 
 
@@ -114,7 +114,7 @@ def declare(**traits: Any) -> Callable[[Kind], Kind]:
         >>> @optx.declare(inner=("inner",), metrics=lambda state: {"calls": state.calls})
         ... class CountingState(NamedTuple):
         ...     calls: Any
-        ...     inner: Any
+        ...     inner: State
         >>> optx.metrics(CountingState(3, ()))
         {'calls': 3}
     """
@@ -263,10 +263,10 @@ def evaluated(state: State, params: Params) -> Params:
     return params
 
 
-def _schedule_free_point(state: Any, params: Params) -> Params:
+def _schedule_free_point(state: State, params: Params) -> Params:
     """Optax's own function, on the leaves that the optimizer has if it is one group's."""
 
-    def point(z: Any, param: Any) -> Any:
+    def point(z: Any, param: Weight) -> Any:
         if is_absent(z):
             return param
         return optax.contrib.schedule_free_eval_params(state._replace(z=to_device(z)), param)
@@ -277,7 +277,7 @@ def _schedule_free_point(state: Any, params: Params) -> Params:
     return jax.tree.map(point, state.z, params, is_leaf=is_absent)
 
 
-def _injected_rate(state: Any, inside: dict[str, Any]) -> dict[str, Any]:
+def _injected_rate(state: State, inside: dict[str, Any]) -> dict[str, Any]:
     rate = state.hyperparams.get("learning_rate")
     return inside if rate is None else {"learning_rate": rate} | inside
 

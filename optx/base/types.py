@@ -2,6 +2,8 @@
 
 from typing import Any, TypeAlias
 
+import jax
+
 Params: TypeAlias = Any
 """A model's weights: any tree of arrays, or of their shapes."""
 
@@ -19,3 +21,10 @@ Gradient: TypeAlias = Any
 
 DType: TypeAlias = Any
 """Anything that `jnp.dtype` takes."""
+
+
+Weight: TypeAlias = Any
+"""One leaf of `Params`."""
+
+Flag: TypeAlias = bool | jax.Array
+"""A truth value that may be traced."""

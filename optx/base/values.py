@@ -171,7 +171,7 @@ def transformation(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]
         True
     """
 
-    def as_value(tx: Any) -> Value:
+    def as_value(tx: optax.GradientTransformationExtraArgs) -> Value:
         if not isinstance(tx, Transformation):
             return Transformation(*optax.with_extra_args_support(tx))
         return _with_attributes(type(tx)(*tx), tx)

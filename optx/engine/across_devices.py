@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optx.arrays import jax_names
 from optx.arrays.sharding import partitioned, spec_of
@@ -56,13 +56,13 @@ def shares(view: View, layers: int | None, x: jax.Array) -> dict[int, Share]:
     return found
 
 
-def rests_by_matrices(counts: Mapping[int, int], view: View, mesh: Any) -> bool:
+def rests_by_matrices(counts: Mapping[int, int], view: View, mesh: AbstractMesh) -> bool:
     """Whether each device keeps the own-shaped slots of the matrices that it is dealt."""
     stacks = [axis for axis in counts if view.axes[axis] == STACK]
     return stacks == list(counts)[:1] != [] and counts[stacks[0]] % mesh.size == 0
 
 
-def resting_spec(shape: Sequence[int], by_matrices: bool, mesh: Any) -> tuple[Any, ...]:
+def resting_spec(shape: Sequence[int], by_matrices: bool, mesh: AbstractMesh) -> tuple[Any, ...]:
     """How a stack of slots is kept: by whole matrices, or else by their rows."""
     fits = (i for i, size in enumerate(shape) if i and size and size % mesh.size == 0)
     axis = 0 if by_matrices else next(fits, None)
@@ -93,7 +93,7 @@ class Dealer:
         at_home: Whether the stacks already lie where they are to be worked on.
     """
 
-    mesh: Any
+    mesh: AbstractMesh
     leaves: int
     counts: tuple[int, ...]
     shares: Mapping[int, Share]
@@ -197,7 +197,7 @@ class Dealer:
         return [(*axes[:done], *[None] * n, *axes[done + n :], None) for n in waiting]
 
 
-def _constrained(x: jax.Array, mesh: Any, leading: Sequence[Any]) -> jax.Array:
+def _constrained(x: jax.Array, mesh: AbstractMesh, leading: Sequence[Any]) -> jax.Array:
     """`x` with its first axes split as `leading` says, and the others as XLA sees fit."""
     spec = PartitionSpec(*leading, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - len(leading)))
     return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))

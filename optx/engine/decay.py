@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from optx.base import masks
+from optx.base.masks import Mask
 from optx.base.types import Params
 
 
-def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
+def check_mask(mask: Mask, weight_decay: Any, *hyperparameters: Any) -> None:
     """Refuse a mask that has no decay to act on, or that was mistaken for a schedule."""
     if mask is not None and weight_decay is None:
         raise ValueError("mask selects the leaves to decay, but weight_decay is None; pass both.")
@@ -23,7 +24,7 @@ def check_mask(mask: Any, weight_decay: Any, *hyperparameters: Any) -> None:
         )
 
 
-def decays_at(mask: Any, params: Params) -> Callable[[int], bool]:
+def decays_at(mask: Mask, params: Params) -> Callable[[int], bool]:
     """Whether a position's leaf decays. Without `params` all do, so that their lack is reported."""
     taken = None if mask is None or params is None else masks.selected(mask, params)
     return lambda position: taken is None or taken[position]

@@ -13,7 +13,7 @@ from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import dtype_of, is_half, is_inexact, wide_dtype
 from optx.arrays.sharding import varying
 from optx.base import trees
-from optx.base.types import Gradient, Params, Tree, Updates
+from optx.base.types import Gradient, Params, Tree, Updates, Weight
 
 
 class Leaf(NamedTuple):
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     """Whatever stood here in the gradients, be it None or the float0 of an integer parameter."""
     grad: Gradient
     """The gradient to act on, never narrower than the parameter; None to leave the leaf alone."""
-    param: Any
+    param: Weight
     """The parameter, or None without `params`."""
     template: Any
     """The parameter or a buffer of its shape, if either is at hand."""
@@ -141,7 +141,7 @@ def line_up(updates: Updates, params: Params, buffer: Tree = None) -> tuple[list
     return leaves, Places(grads.treedef, [leaf.position for leaf in leaves])
 
 
-def _trainable(passed: Any, param: Any, has_params: bool) -> bool | None:
+def _trainable(passed: Any, param: Weight, has_params: bool) -> bool | None:
     if has_params:
         may_be_a_setting = passed is None and isinstance(param, float)
         return None if may_be_a_setting else is_inexact(param)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from optx.base import checks, values
+from optx.base.masks import Mask
 from optx.engine.slots import Slot, as_slot
 
 Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
@@ -19,7 +20,7 @@ Scope: TypeAlias = Literal["element", "row", "matrix", "tensor"]
 class ByLeaf:
     """A hyperparameter that is True for the leaves that `mask` takes, and False for the others."""
 
-    mask: Any
+    mask: Mask
 
 
 class Rule:

@@ -13,7 +13,7 @@ from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices
 from optx.arrays.numerics import is_inexact
 from optx.base import traits, trees
-from optx.base.types import Params, Updates
+from optx.base.types import Gradient, Params, State, Updates
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
 from optx.wrappers.averaging import AverageState
 
@@ -100,7 +100,7 @@ def none_gradient(trial: Trial) -> None:
         _require_still_without_gradients(trial, before, remembering)
 
 
-def _require_still_without_gradients(trial: Trial, state: Any, elements: dict[str, Any]) -> None:
+def _require_still_without_gradients(trial: Trial, state: State, elements: dict[str, Any]) -> None:
     """Other leaves may share `elements`, through a global norm say, so take theirs away too."""
     nothing = [jax.tree.map(lambda _: None, trial.params)] * STEPS
     try:
@@ -140,7 +140,7 @@ def sparse_gradient(trial: Trial) -> None:
 def scan_and_vmap(trial: Trial) -> None:
     """`scan` and `vmap`, with strict dtype and rank promotion, give the results of `jit`."""
 
-    def train(grads: Any, params: Params) -> Any:
+    def train(grads: Updates, params: Params) -> Any:
         return jax.lax.scan(
             lambda state, grad: trial.tx.update(grad, state, params)[::-1],
             trial.tx.init(params),
@@ -159,7 +159,7 @@ def scan_and_vmap(trial: Trial) -> None:
 def differentiable(trial: Trial) -> None:
     """The derivative of the updates is finite at a zero gradient."""
 
-    def total(grad: Any) -> jax.Array:
+    def total(grad: Gradient) -> jax.Array:
         first, state = trial.tx.update(grad, trial.tx.init(trial.params), trial.params)
         return optax.tree.sum((first, trial.tx.update(grad, state, trial.params)[0]))
 

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optx.arrays.indexed_slices import densified
 from optx.base import trees
-from optx.base.types import Params
+from optx.base.types import DType, Params, State, Tree, Updates
 
 STEPS = 4
 
@@ -31,11 +32,11 @@ def sample_params() -> dict[str, Any]:
     return {"table": normal((32, 128)), "dense": dense, "temperature": normal(())}
 
 
-def cast(tree: Any, dtype: Any) -> Any:
+def cast(tree: Tree, dtype: DType) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(np.asarray(x).astype(dtype)), tree)
 
 
-def _coarse(tree: Any) -> Any:
+def _coarse(tree: Tree) -> Any:
     """Values that every float dtype holds exactly, so that runs in any of them can be compared."""
     return cast(cast(cast(cast(tree, jnp.bfloat16), np.float32), np.float16), np.float32)
 
@@ -43,7 +44,7 @@ def _coarse(tree: Any) -> Any:
 class Trial:
     """Fixed parameters, and gradients that change sign, span four decades and include zeros."""
 
-    def __init__(self, tx: Any, params: Params) -> None:
+    def __init__(self, tx: optax.GradientTransformationExtraArgs, params: Params) -> None:
         self.tx, self.params = tx, _coarse(params)
         rng = np.random.default_rng(1)
 
@@ -57,7 +58,9 @@ class Trial:
         self.largest_path = flat.paths[self.largest]
         self._update = jax.jit(tx.update)
 
-    def run(self, grads: Sequence[Any], params: Params, state: Any = None) -> tuple[list[Any], Any]:
+    def run(
+        self, grads: Sequence[Any], params: Params, state: State = None
+    ) -> tuple[list[Any], Any]:
         """The update for each gradient, and the last state. The state's types must never change."""
         state = self.tx.init(params) if state is None else state
         before, updates = _types(state), []
@@ -75,18 +78,18 @@ class Trial:
         """The updates in float32 under `jit`."""
         return self.run(self.grads, self.params)[0]
 
-    def pick(self, tree: Any) -> Any:
+    def pick(self, tree: Tree) -> Any:
         """The largest leaf."""
         return trees.flatten(tree).leaves[self.largest]
 
-    def replace(self, tree: Any, leaf: Any) -> Any:
+    def replace(self, tree: Tree, leaf: Any) -> Any:
         """`tree` with `leaf` for its largest."""
         _, leaves, treedef = trees.flatten(tree)
         leaves[self.largest] = leaf
         return treedef.unflatten(leaves)
 
 
-def _types(state: Any) -> dict[str, str]:
+def _types(state: State) -> dict[str, str]:
     types = {}
     for keys, leaf in jax.tree.leaves_with_path(state):
         path = jax.tree_util.keystr(keys)
@@ -95,7 +98,9 @@ def _types(state: Any) -> dict[str, str]:
     return types
 
 
-def require_close(got: Any, expected: Any, what: str, rtol: float = 1e-4, atol: float = 0) -> None:
+def require_close(
+    got: Updates, expected: Updates, what: str, rtol: float = 1e-4, atol: float = 0
+) -> None:
     """Compare lists of updates. One element in 100 may be off: stochastic rounding can flip."""
     for step, pair in enumerate(zip(got, expected, strict=True)):
         paths, leaves, _ = trees.flatten(pair[0])

@@ -14,7 +14,7 @@ from optx.arrays.sharding import replicated, sharded_like, zero_count
 from optx.base import checks, order, trees
 from optx.base.schedules import value_at
 from optx.base.traits import any_part, declare_own, traits_of
-from optx.base.types import Params, State, Updates
+from optx.base.types import Flag, Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import extras
 from optx.engine.gates import Gate
@@ -149,7 +149,7 @@ def _length(every: Any, state: WindowState) -> Any:
 class _Window(NamedTuple):
     """The inner transformation, with the arguments of one call."""
 
-    tx: Any
+    tx: optax.GradientTransformationExtraArgs
     mean: bool
     leaves: list[Leaf]
     places: Places
@@ -157,7 +157,7 @@ class _Window(NamedTuple):
     extra: dict[str, Any]
 
     def step_at_once(
-        self, state: WindowState, weight: Any, onward: Any, gate: Gate
+        self, state: WindowState, weight: Any, onward: Flag, gate: Gate
     ) -> tuple[Updates, WindowState]:
         """A window of one call, which needs no buffer and keeps sparse rows sparse."""
         total = jnp.ones_like(state.weight) if weight is None else weight
@@ -175,7 +175,7 @@ class _Window(NamedTuple):
         return self.places.unflatten(steps), state._replace(weight=total, inner=new)
 
     def add(
-        self, state: Any, weight: Any, last: jax.Array, onward: Any, gate: Gate
+        self, state: State, weight: Any, last: jax.Array, onward: Flag, gate: Gate
     ) -> tuple[Updates, WindowState]:
         """Add this call's gradients to the window, and step if it is the `last`."""
         first = state.micro_step == 0
@@ -245,7 +245,7 @@ class _Window(NamedTuple):
         steps, state = self._run(grads, weight, state, Gate(keep_leaf=seen, empty=empty))
         return [_as_buffer(step, total) for step, total in zip(steps, totals, strict=True)], state
 
-    def _dtypes(self, state: Any) -> list[Any]:
+    def _dtypes(self, state: State) -> list[Any]:
         """The dtypes of the updates that `tx` gives for gradients that weren't widened."""
         likes = [
             (leaf.no_update() if leaf.grad is None else leaf.grad) if leaf.trainable else None
@@ -257,7 +257,9 @@ class _Window(NamedTuple):
             )
         return [None if x is None else dtype_of(x) for x in likes]
 
-    def _run(self, grads: list[Any], weight: Any, state: Any, gate: Gate) -> tuple[list[Any], Any]:
+    def _run(
+        self, grads: list[Any], weight: Any, state: State, gate: Gate
+    ) -> tuple[list[Any], Any]:
         extra = dict(self.extra)
         if not any_part(state, "delays"):
             extra.pop("flush", None)  # Optax's line searches refuse keywords that they don't know.

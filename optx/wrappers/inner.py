@@ -60,7 +60,7 @@ def _refuse_narrow_state(state: State, wide: State) -> None:
 
 
 def run(
-    tx: Any,
+    tx: optax.GradientTransformationExtraArgs,
     updates: Updates,
     state: State,
     params: Params,
@@ -118,7 +118,12 @@ def _refuse_missing(state: State, paths: set[str]) -> None:
 
 
 def _run_gated(
-    tx: Any, updates: Updates, old: State, params: Params, extra: Mapping[str, Any], gate: Gate
+    tx: optax.GradientTransformationExtraArgs,
+    updates: Updates,
+    old: State,
+    params: Params,
+    extra: Mapping[str, Any],
+    gate: Gate,
 ) -> tuple[Updates, State]:
     extra = {name: value for name, value in extra.items() if name != gates.KEYWORD}
     paths = trees.flatten(updates).paths if gate.keep_leaf else []

@@ -128,7 +128,12 @@ def is_padding(state: State, extra: dict[str, Any]) -> jax.Array | None:
 
 
 def run_if(
-    good: jax.Array, tx: Any, updates: Updates, state: State, params: Params, extra: dict[str, Any]
+    good: jax.Array,
+    tx: optax.GradientTransformationExtraArgs,
+    updates: Updates,
+    state: State,
+    params: Params,
+    extra: dict[str, Any],
 ) -> tuple[Updates, State]:
     """Take the step if it is `good`, and count it as skipped otherwise."""
     gate, padding, flush = Gate.of(extra), is_padding(state, extra), False

@@ -12,17 +12,18 @@ from optx.arrays.indexed_slices import IndexedSlices, put_rows, take_rows
 from optx.arrays.numerics import is_inexact, wide_dtype
 from optx.arrays.rounding import straight_through
 from optx.arrays.sharding import filled_like, partitioned
+from optx.base.types import Gradient, Weight
 from optx.engine.gradients import scaled, zero_unless
 
 _UNTOUCHED = -0.0
 
 
-def empty(param: Any) -> jax.Array | None:
+def empty(param: Weight) -> jax.Array | None:
     """The sum of no gradients, if `param` is trained."""
     return filled_like(param, _UNTOUCHED, wide_dtype([param])) if is_inexact(param) else None
 
 
-def weighted(grad: Any, weight: jax.Array | None) -> Any:
+def weighted(grad: Gradient, weight: jax.Array | None) -> Any:
     """`weight·grad`. At weight 0 it is zero even if `grad` is NaN, and lists no rows."""
     if weight is None:
         return grad
@@ -34,7 +35,7 @@ def weighted(grad: Any, weight: jax.Array | None) -> Any:
 
 
 @jax.jit
-def added(old: Any, grad: Any, weight: Any, first: jax.Array, real: Any, keep: Any) -> Any:
+def added(old: Any, grad: Gradient, weight: Any, first: jax.Array, real: Any, keep: Any) -> Any:
     """`old` plus `weight·grad`, or that alone if it is the `first` of a window.
 
     `real` says whether there is a gradient at all, and `keep` whether the call counts; None is yes.
@@ -49,7 +50,7 @@ def added(old: Any, grad: Any, weight: Any, first: jax.Array, real: Any, keep: A
     return total if keep is None else jnp.where(keep, total, old)
 
 
-def _plus(total: jax.Array, grad: Any) -> jax.Array:
+def _plus(total: jax.Array, grad: Gradient) -> jax.Array:
     if not isinstance(grad, IndexedSlices):
         return _touched(total + jnp.asarray(grad, total.dtype))
     grad = grad.merged()
