@@ -90,14 +90,15 @@ class Dealer:
         leaves: The number of leaves.
         counts: The leading axes of each leaf's stack, which count its matrices.
         shares: For some of those, by their place, how they are spread.
-        at_home: Whether the stacks already lie where they are to be worked on.
+        at_home: For slots of their own shape, whether they rest by matrices, and so already lie
+            where they are worked on. If not they rest by rows, and every axis has to move.
     """
 
     mesh: AbstractMesh
     leaves: int
     counts: tuple[int, ...]
     shares: Mapping[int, Share]
-    at_home: bool = False
+    at_home: bool | None = None
 
     def deal(self, *stacks: jax.Array) -> jax.Array:
         """The grid for one stack of each leaf."""
@@ -147,7 +148,9 @@ class Dealer:
 
     def rested(self, stack: jax.Array) -> jax.Array:
         """A stack of own-shaped slots, where it is kept."""
-        return _constrained(stack, self.mesh, resting_spec(stack.shape, self.at_home, self.mesh))
+        return _constrained(
+            stack, self.mesh, resting_spec(stack.shape, bool(self.at_home), self.mesh)
+        )
 
     @property
     def _settled(self) -> tuple[str, ...]:
@@ -192,7 +195,8 @@ class Dealer:
 
         The first of them also keeps the devices' shares from propagating back to the parameters.
         """
-        axes, done = self._axes, len(self._axes if self.at_home else self._settled)
+        axes = self._axes
+        done = len({None: self._settled, True: axes, False: ()}[self.at_home])
         waiting = range(len(axes) - done, 0, -1)
         return [(*axes[:done], *[None] * n, *axes[done + n :], None) for n in waiting]
 

@@ -60,6 +60,12 @@ def test_experts_stay_on_their_devices(in_child, explicit):
     assert x["exchanged"] < 1.01 * attention
 
 
+def test_soap_gathers_no_factors_of_experts(in_child):
+    sizes = EXPERTS | {"width": 1024, "query": 128, "key": 128, "experts": 16}
+    x = in_child(cost, "soap", sizes, {"expert": 4, "fsdp": 2})
+    assert x["gathered"] < 0.1 * x["weights"]
+
+
 @pytest.mark.parametrize(("name", "slots"), [("offload(adamw)", 2), ("offload(muon)", 1)])
 def test_offloaded_slots_visit_a_layer_at_a_time(in_child, name, slots):
     x = in_child(cost, name, LLAMA, {"fsdp": 1})
