@@ -56,7 +56,7 @@ def global_batch(step, sharding):
 
 def train(steps, checkpoints):
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
-    inner = optax.chain(optx.clip_by_global_norm(1.0), optx.adamw(3e-3, mask="*/kernel"))
+    inner = optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(3e-3, mask="*/kernel"))
     tx = optx.shard_state(optx.skip_nonfinite(inner), mesh, "data")
     params = jax.jit(initial_params, out_shardings=NamedSharding(mesh, P()))()
     run, start = {"params": params, "state": tx.init(params)}, 0

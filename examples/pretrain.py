@@ -58,7 +58,7 @@ def recipe(rate, steps, clip, state_dtype):
     )
     if clip:
         tx = optx.chain(optx.clip_by_global_norm(clip), tx)
-    return optx.skip_spikes(optx.average_weights(optx.stochastic_rounding(tx), decay=0.95))
+    return optx.skip_spikes(optx.average_weights(tx, decay=0.95))
 
 
 def windows(text, seed, count):

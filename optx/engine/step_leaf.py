@@ -1,5 +1,6 @@
 """One step of one leaf: merge rows, gather, widen, run the rule, store, decay, round."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -89,7 +90,7 @@ class OpenLeaf:
             lambda x: jnp.asarray(x, real_dtype(dtype)), (scalars.rate, scalars.weight_decay)
         )
         numbers = scalars.counts, arrays.position.value, self.rate
-        self.step = Step(g, *numbers, param, self.weight_decay, places, _lazy=indices is not None)
+        self.step = Step(g, *numbers, param, self.weight_decay, places, _lazy=plan.lazy)
         self.slots = Slots(self._stored, plan.rule.slots, self.step, dtype, indices, arrays.keep)
         self.g = g + self.weight_decay * self.step.param if self._decays("coupled") else g
 
@@ -107,7 +108,8 @@ class OpenLeaf:
         if plan.rule.idle_steps:
             update = jnp.where(step.count > plan.rule.idle_steps, update, 0)
         if plan.rounds and self.param is not None and is_half(self.param):
-            update = rounding.move(self.param, update, step.dither(self._salt))
+            bits = dataclasses.replace(step, _lazy=self._rows is not None).dither(self._salt)
+            update = rounding.move(self.param, update, bits)
         if (rows := self._rows) is not None:
             listed = jax.lax.expand_dims(rows.listed, range(1, update.ndim))
             return rows.with_values(jnp.where(listed, update, 0)), self._stored

@@ -11,7 +11,7 @@ import optax
 
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices
-from optx.arrays.numerics import is_inexact
+from optx.arrays.numerics import is_half, is_inexact
 from optx.base import traits, trees
 from optx.base.types import Gradient, Params, State, Updates
 from optx.testing.trial import STEPS, Trial, cast, require, require_close
@@ -35,27 +35,28 @@ def half_precision(trial: Trial) -> None:
         what = f"with {param_dtype} parameters and {grad_dtype} gradients"
         params, wider = cast(trial.params, param_dtype), jnp.promote_types(param_dtype, grad_dtype)
         updates, _ = trial.run(cast(trial.grads, grad_dtype), params)
-        if param_dtype != "float32" and _rounds_weights(updates, params):
-            spacing = float(jnp.finfo(param_dtype).eps * optax.tree.norm(trial.params, "inf"))
-            rtol = float(jnp.finfo(param_dtype).eps)
-            require_close(updates, trial.expected, what, rtol, atol=2 * spacing)
-            continue
-        dtypes, info = {leaf.dtype.name for leaf in jax.tree.leaves(updates)}, jnp.finfo(wider)
-        require(dtypes == {wider.name}, f"{what}, the updates have dtypes {sorted(dtypes)}")
-        rtol = max(4 * float(info.eps), 1e-4)
-        require_close(updates, trial.expected, what, rtol, 2 * float(info.smallest_subnormal))
+        for i, (path, param) in enumerate(zip(*trees.flatten(params)[:2], strict=True)):
+            got, expected = (
+                [{path: trees.flatten(x).leaves[i]} for x in run]
+                for run in (updates, trial.expected)
+            )
+            steps = jax.tree.leaves(got)
+            if is_half(param) and all(_is_rounded(step, param) for step in steps):
+                eps = float(jnp.finfo(param_dtype).eps)
+                spacing = eps * float(optax.tree.norm(trial.params, "inf"))
+                require_close(got, expected, what, eps, atol=2 * spacing)
+                continue
+            dtypes, info = {step.dtype.name for step in steps}, jnp.finfo(wider)
+            require(dtypes == {wider.name}, f"{what}, the updates have dtypes {sorted(dtypes)}")
+            rtol = max(4 * float(info.eps), 1e-4)
+            require_close(got, expected, what, rtol, 2 * float(info.smallest_subnormal))
 
 
-def _rounds_weights(updates: list[Updates], params: Params) -> bool:
-    """Whether the updates are steps from one 16-bit value to another, as an optimizer's are."""
-    for update in updates:
-        for u, p in zip(jax.tree.leaves(update), jax.tree.leaves(params), strict=True):
-            old, step = np.asarray(p, np.float32), np.asarray(u, np.float32)
-            # A step as large as its weight is rounded itself.
-            moved = (old + step)[np.abs(step) < np.abs(old) / 2]
-            if u.dtype != p.dtype or (moved.astype(p.dtype).astype(np.float32) != moved).any():
-                return False
-    return True
+def _is_rounded(update: jax.Array, param: jax.Array) -> bool:
+    """Whether `update` is a step from one 16-bit value to another, as an optimizer's is."""
+    old, step = np.asarray(param, np.float32), np.asarray(update, np.float32)
+    moved = (old + step)[np.abs(step) < np.abs(old) / 2]  # A larger step is rounded itself.
+    return update.dtype == param.dtype and bool((moved.astype(param.dtype) == moved).all())
 
 
 def double_precision(trial: Trial) -> None:

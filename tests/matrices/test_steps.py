@@ -114,7 +114,9 @@ def test_a_leaf_refreshes_by_its_own_count():
 def test_degenerate_gradients_stay_finite(name):
     shapes = {"w": (4, 9), "row": (1, 5), "empty": (0, 3)}
     params, (noise,) = jax.tree.map(jnp.asarray, draws(shapes, 1))
-    tx = getattr(optx, name)(0.1, **({} if name == "muon" else {"precondition_frequency": 2}))
+    tx = getattr(optx, name)(
+        0.1, matrices={"*": "in out"}, **({} if name == "muon" else {"precondition_frequency": 2})
+    )
     step = catalog.stepper(tx)
     rank_one = jax.tree.map(lambda x: x[:, :1] * x[:1], noise)
     for size in (0.0, 1e-30, 1.0, 1e20, 1e37):

@@ -9,6 +9,7 @@ from flax import serialization
 from jax import NamedSharding, P
 
 import optx
+from optx.base.traits import any_part
 from tests.catalog import EVERYTHING, adamw, mesh, sample, stepper, train
 from tests.checkpoints import format1, format2
 from tests.marks import thorough, thorough_except
@@ -85,7 +86,12 @@ def saved_run(version, name):
 
 
 def assert_takes_the_saved_step(tx, state, saved):
-    moved, _ = stepper(tx)(saved["params"], state, format1.gradient(3))
+    params, grads = saved["params"], format1.gradient(3)
+    if any_part(state, "rounds"):
+        moved, _ = stepper(tx)(params, state, grads)
+    else:  # These releases rounded the update, and then the weight, to nearest.
+        updates, _ = jax.jit(tx.update)(grads, state, optax.tree.cast(params, "float32"))
+        moved = optax.apply_updates(params, optax.tree.cast_like(updates, params))
     for got, expected in zip(*map(jax.tree.leaves, (moved, saved["next"])), strict=True):
         # Another compiler may flip a stochastic rounding here and there.
         assert np.mean(~np.isclose(np.float32(got), np.float32(expected), atol=1e-6)) < 2e-3
@@ -125,7 +131,12 @@ def test_format_1_bytes_open_through_migrate():
         optx.migrate(x, tx, format1.PARAMS, previous=tx) for x in (saved["state"], from_orbax)
     )
     chex.assert_trees_all_equal(state, again)
-    moved, _ = stepper(tx)(saved["params"], state, format1.gradient(3))
+    params, grads = saved["params"], format1.gradient(3)
+    if any_part(state, "rounds"):
+        moved, _ = stepper(tx)(params, state, grads)
+    else:  # These releases rounded the update, and then the weight, to nearest.
+        updates, _ = jax.jit(tx.update)(grads, state, optax.tree.cast(params, "float32"))
+        moved = optax.apply_updates(params, optax.tree.cast_like(updates, params))
     before, got, expected = (
         np.float32(x["table"]) for x in (saved["params"], moved, saved["next"])
     )

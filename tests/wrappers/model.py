@@ -8,6 +8,15 @@ import collections
 
 import numpy as np
 
+WINDOWED = set()
+"""The parts that give every leaf's gradient to `accumulate`."""
+
+
+def windowed(update, *inside):
+    if WINDOWED.issuperset(inside):
+        WINDOWED.add(update)
+    return update
+
 
 def each(step):
     return lambda grads, params, weight: {
@@ -47,7 +56,7 @@ def clip(inner):
             {k: None if g is None else g * factor for k, g in grads.items()}, params, weight
         )
 
-    return update
+    return windowed(update, inner)
 
 
 def decay(inner):
@@ -58,9 +67,15 @@ def decay(inner):
 def guard(inner):
     def update(grads, params, weight):
         finite = all(g is None or np.isfinite(g.filled(0)).all() for g in grads.values())
+        if not finite and not weight and inner in WINDOWED:  # Padding keeps its place.
+            zeros = {
+                k: g if g is None else np.ma.array(0 * np.isnan(g.data), mask=g.mask)
+                for k, g in grads.items()
+            }
+            return inner(zeros, params, weight)
         return inner(grads, params, weight) if finite else dict.fromkeys(grads)
 
-    return update
+    return windowed(update, inner)
 
 
 def groups(table, rest):
@@ -69,7 +84,7 @@ def groups(table, rest):
         others = {name: g for name, g in grads.items() if name != "t"}
         return table(own, params, weight) | rest(others, params, weight)
 
-    return update
+    return windowed(update, table, rest)
 
 
 def accumulate(inner):
@@ -93,4 +108,4 @@ def accumulate(inner):
         calls.clear()
         return inner(means, params, total) if total else dict.fromkeys(grads)
 
-    return update
+    return windowed(update)

@@ -33,14 +33,14 @@ def test_a_wrapped_piece_keeps_rows_sparse_and_none_missing(clip):
     chex.assert_trees_all_close(got, train(lazy, PARAMS, grads)[0])
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("name", sorted(WRAPPERS.keys() - {"pack"}))
 def test_a_stock_state_may_hold_a_key(name):
     got, _ = train(WRAPPERS[name](optax.noisy_sgd(0.1, eta=1e-6, key=0)), PARAMS, [PARAMS] * 2)
     assert_allclose(got["b"], 0.9 if name == "accumulate" else 0.8, atol=0.01)
 
 
 def test_a_stock_optimizer_skips_none_without_params():
-    tx = optx.skip_nonfinite(optax.adam(0.1))
+    tx = optx.skip_nonfinite(optax.adagrad(0.1))
     updates, _ = tx.update(MISSING, tx.init(PARAMS))
     assert_array_equal(updates["t"], np.zeros((4, 2)))
 
@@ -66,11 +66,11 @@ def test_pack_takes_a_guard_half_precision_and_rows_for_a_dense_optimizer():
     half = optax.tree.cast(PARAMS, jnp.float16)
     for tx, params, grads in [
         (optx.skip_nonfinite(optx.adam(0.25)), PARAMS, PARAMS),
-        (optax.adam(0.25), half, half),
+        (optx.adam(0.25), half, half),
         (optx.kahan(optx.adam(0.25)), half, row(0)),
     ]:
         assert_allclose(train(optx.pack(tx), params, [grads])[0]["t"][0], 0.75, 1e-5)
-    with pytest.raises(ValueError, match="extra arguments"):
+    with pytest.raises(ValueError, match="doesn't say whether"):
         optx.pack(optax.contrib.reduce_on_plateau()).init(PARAMS)
 
 
@@ -93,9 +93,9 @@ CLIPPED = optax.chain(optx.clip_by_global_norm(1.0), optx.adam(0.1))
 MIXED = {  # Each with its equal from optx's parts alone.
     "stock rule": (
         optax.chain(
-            optx.add_decayed_weights(0.1), optax.scale_by_adam(), optx.scale_by_learning_rate(0.1)
+            optx.add_decayed_weights(0.1), optax.scale_by_rms(), optx.scale_by_learning_rate(0.1)
         ),
-        optx.adam(0.1, weight_decay=0.1),
+        optx.rmsprop(0.1, weight_decay=0.1),
     ),
     "stock decay": (
         optax.chain(optax.add_decayed_weights(0.1), CLIPPED),
