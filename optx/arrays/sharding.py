@@ -123,7 +123,9 @@ def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
 def _moved(x: jax.Array, kind: str) -> jax.Array:
     if not jax_names.is_traced(x):
         return jax.device_put(x, x.sharding.with_memory_kind(kind))
-    return jax.device_put(x, jax.memory.Space.Device if kind == "device" else jax.memory.Space.Host)
+    device, host = jax.memory.Space.Device, jax.memory.Space.Host
+    source, target = (host, device) if kind == "device" else (device, host)
+    return jax.device_put(x, target, src=source)  # Without `src`, a derivative stays on the host.
 
 
 def varying(tree: Any) -> tuple[Hashable, ...]:
