@@ -1,15 +1,18 @@
 """Check arguments under their framework's names, before a rule checks them under its own."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeAlias, TypeVar
 
 import optax
+from jax import Array
 
 from optx.arrays import jax_names
-from optx.base import checks
+from optx.arrays.numerics import is_inexact
+from optx.base import checks, trees
 from optx.base.checks import ScalarOrSchedule
-from optx.base.values import Transformation
+from optx.base.types import Params, State
+from optx.base.values import Transformation, transformation
 from optx.pieces.chaining import chain
 
 Betas: TypeAlias = Sequence[ScalarOrSchedule]
@@ -66,9 +69,18 @@ def refuse(name: str, value: object, reason: str, remedy: str) -> NoReturn:
 
 def in_order(*stages: optax.GradientTransformation | None) -> Transformation:
     """A chain of the stages that aren't None. One stage alone keeps its own state's layout."""
-    given = [stage for stage in stages if stage is not None]
-    return (
-        chain(*given)
-        if len(given) > 1
-        else Transformation(*optax.with_extra_args_support(given[0]))
-    )
+    first, *rest = (stage for stage in stages if stage is not None)
+    return chain(first, *rest) if rest else Transformation(*optax.with_extra_args_support(first))
+
+
+@transformation
+def checking_leaves(tx: Transformation, check: Callable[[str, Array], None]) -> Transformation:
+    """`tx`, whose `init` first lets `check` refuse each weight, given its path."""
+
+    def init(params: Params) -> State:
+        for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
+            if is_inexact(leaf):
+                check(path, leaf)
+        return tx.init(params)
+
+    return Transformation(init, tx.update)

@@ -112,6 +112,7 @@ def test_keras_overwrites_16_bit_weights_with_their_average():
 
 def test_a_cycles_momentum_is_a_value():
     assert_is_a_value(lambda: torch.SGD(0.1, torch.OneCycleLR(0.1, 0.5, 10).momentum))
+    assert b"optx.compat.torch:momentum_of" in pickle.dumps(torch.CyclicLR(1, 1, 2).momentum)
 
 
 @pytest.mark.parametrize("name", DECAYING)

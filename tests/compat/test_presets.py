@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import optx
-from optx.compat import adabound, keras, paddle, torch
+from optx.compat import adabound, keras, paddle, torch, transformers
 from tests.compat import replay
 
 CYCLIC = "CyclicLR(0.1, 0.1, 0.5)"
@@ -162,6 +162,31 @@ def test_muon_finds_the_outputs(name, shape, transposed, k):
 def test_muon_refuses_what_it_cannot_read(params, message):
     with pytest.raises(ValueError, match=message):
         torch.Muon().init(params)
+
+
+@pytest.mark.parametrize("preset", [torch.Adafactor, transformers.Adafactor])
+def test_adafactor_refuses_a_kernel_whose_last_axes_are_not_torchs(preset):
+    window = np.arange(1, 25, dtype=np.float32).reshape(2, 2, 2, 3)
+    with pytest.raises(ValueError, match=r"'conv/kernel', of shape \(2, 2, 2, 3\).*as_stored"):
+        preset().init({"conv": {"kernel": window}})
+    preset().init({"dense": {"kernel": window[0, 0]}})
+    kernel, weight = (
+        replay.train(tx, {name: window}, [{name: window}])[0][name]
+        for name, tx in (("kernel", preset(as_stored=True)), ("weight", preset()))
+    )
+    np.testing.assert_array_equal(kernel, weight)
+
+
+def test_inject_hyperparams_may_not_hide_a_cycle():
+    cycle = torch.CyclicLR(0.1, 0.1, 0.5, step_size_up=1)
+    with pytest.raises(ValueError, match=r"also cycles momentum.*static_args"):
+        optax.inject_hyperparams(torch.AdamW)(cycle).init(jnp.zeros(1))
+    for tx in (
+        optax.inject_hyperparams(torch.SGD, static_args="lr")(cycle),
+        optax.inject_hyperparams(torch.SGD)(cycle.rate, cycle.momentum),
+    ):
+        history = replay.train(tx, {"w": np.float32(0)}, [{"w": np.float32(1)}] * 2)
+        np.testing.assert_allclose(history[-1]["w"], -0.1 - 0.5 * (1 + 0.8), rtol=1e-6)
 
 
 def test_a_function_may_not_hide_what_a_scheduler_carries():

@@ -53,7 +53,7 @@ def test_signature(module, recorded):
     preset = getattr(getattr(compat, module), recorded["name"])
     ours = [
         [list(item) if isinstance(item, tuple) else item for item in argument]
-        for argument in problem.signature(preset, without=["mask", "transposed"])
+        for argument in problem.signature(preset, without=["mask", "transposed", "as_stored"])
     ]
     theirs = [
         ["lr", "POSITIONAL_ONLY"] if argument[0] == "optimizer" else argument
@@ -65,7 +65,7 @@ def test_signature(module, recorded):
 @pytest.mark.parametrize("module", replay.MODULES)
 def test_every_name_is_recorded(module):
     recorded = replay.RECORDED[module]
-    names = set(getattr(compat, module).__all__) - {"AdaBoundW", "import_state"}
+    names = set(getattr(compat, module).__all__) - {"AdaBoundW", "import_state", "momentum_of"}
     assert names == {entry["name"] for entry in recorded["signatures"]}
     recipes = " ".join(entry["recipe"] for entry in recorded["runs"] + recorded["curves"])
     assert [name for name in names if f"{name}(" not in recipes] == []

@@ -1,7 +1,5 @@
 """Keras's `use_ema`, on `optx.average_weights`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from optx import wrappers
@@ -28,7 +26,7 @@ def _overwriting(tx: Transformation, every: int) -> Transformation:
     """Replace every so-manyth update by the one that takes the weights to their average."""
 
     def update(
-        updates: Updates, state: State, params: Params = None, **extra: Any
+        updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
         leaves, places = line_up(updates, params)
         updates, state = tx.update(updates, state, params, **extra)

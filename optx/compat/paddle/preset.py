@@ -3,15 +3,15 @@
 from typing import TypeAlias
 
 import optax
+from jax import Array
 
 from optx import engine, pieces
 from optx.arrays.numerics import is_half
 from optx.base import checks, trees
 from optx.base.checks import ScalarOrSchedule
 from optx.base.masks import Mask
-from optx.base.types import Params, State
 from optx.base.values import Transformation
-from optx.compat.arguments import in_order, refuse
+from optx.compat.arguments import checking_leaves, in_order, refuse
 from optx.compat.paddle.pieces import Regularizer
 
 Decay: TypeAlias = ScalarOrSchedule | Regularizer | None
@@ -54,18 +54,14 @@ def checked_clip(grad_clip: Clip) -> Clip:
 def float32_only(tx: Transformation, **flags: bool) -> Transformation:
     """Refuse, at init, flags that do nothing on float32 but would change 16-bit training."""
     raised = [name for name, value in flags.items() if checks.flag(name, value)]
-    if not raised:
-        return tx
 
-    def init(params: Params) -> State:
-        for path, leaf in zip(*trees.flatten(params)[:2], strict=True):
-            if is_half(leaf):
-                reason = f"and the parameter at {trees.show(path)} is {leaf.dtype}"
-                remedy = (
-                    "leave it out, which keeps slots in float32, and for master weights keep "
-                    "float32 parameters or wrap the optimizer in optx.kahan"
-                )
-                refuse(raised[0], True, reason, remedy)
-        return tx.init(params)
+    def check(path: str, leaf: Array) -> None:
+        if is_half(leaf):
+            reason = f"and the parameter at {trees.show(path)} is {leaf.dtype}"
+            remedy = (
+                "leave it out, which keeps slots in float32, and for master weights keep float32 "
+                "parameters or wrap the optimizer in optx.kahan"
+            )
+            refuse(raised[0], True, reason, remedy)
 
-    return Transformation(init, tx.update)
+    return checking_leaves(tx, check) if raised else tx

@@ -16,6 +16,7 @@ from optx.compat.torch.clipping import clip_grad_norm
 from optx.compat.torch.cycles import CyclicLR, OneCycleLR
 from optx.compat.torch.importing import import_state
 from optx.compat.torch.matrix import Adafactor, Muon
+from optx.compat.torch.scheduler import momentum_of
 from optx.compat.torch.schedules import (
     ConstantLR,
     CosineAnnealingLR,
@@ -56,4 +57,5 @@ __all__ = [
     "StepLR",
     "clip_grad_norm",
     "import_state",
+    "momentum_of",
 ]

@@ -15,7 +15,7 @@ from optx.base.checks import Scalar
 from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import refuse
-from optx.compat.torch.scheduler import Scheduler, base_rate
+from optx.compat.torch.scheduler import Cycle, Scheduler, base_rate
 
 
 @schedule
@@ -93,8 +93,9 @@ def OneCycleLR(
         return jnp.asarray(result)
 
     rate, momentum = (curves.of_step(functools.partial(through, x)) for x in (rates, momenta))
-    cycles = checks.flag("cycle_momentum", cycle_momentum)
-    return Scheduler(rate, lr, momentum if cycles else None, first)
+    if checks.flag("cycle_momentum", cycle_momentum):
+        return Cycle(rate, lr, first, momentum_curve=momentum)
+    return Scheduler(rate, lr, first)
 
 
 @schedule
@@ -155,8 +156,9 @@ def CyclicLR(
 
     rate = curves.of_step(lambda k: curves.linear(floor, peak, height(k)))
     momentum = curves.of_step(lambda k: curves.linear(high, low, height(k)))
-    cycles = checks.flag("cycle_momentum", cycle_momentum)
-    return Scheduler(rate, lr, momentum if cycles else None, floor)
+    if checks.flag("cycle_momentum", cycle_momentum):
+        return Cycle(rate, lr, floor, momentum_curve=momentum)
+    return Scheduler(rate, lr, floor)
 
 
 def _momentum_range(base_momentum: Scalar, max_momentum: Scalar) -> tuple[Scalar, Scalar]:

@@ -1,9 +1,9 @@
 """PyTorch's optimizers that look at whole matrices: Adafactor and Muon."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from optx import rules
 from optx.arrays.numerics import is_inexact
@@ -12,7 +12,7 @@ from optx.base.checks import Scalar, ScalarOrSchedule
 from optx.base.masks import Mask
 from optx.base.types import Params, State, Tree, Updates
 from optx.base.values import Transformation, transformation
-from optx.compat.arguments import pair
+from optx.compat.arguments import checking_leaves, pair
 from optx.compat.torch.preset import preset
 from optx.compat.torch.scheduler import momentum_with, refuse_cycling
 
@@ -30,18 +30,21 @@ def Adafactor(
     foreach: bool | None = None,
     maximize: bool = False,
     mask: Mask | None = None,
+    as_stored: bool = False,
 ) -> Transformation:
     """PyTorch's Adafactor, which keeps two vectors for each matrix.
 
         u = g / max(√V, eps[0])
         p ← p - min(lr, 1/√t)·max(eps[1], rms(p))·u / max(1, rms(u)/d) - lr·weight_decay·p
 
-    V averages g², and is factored over the last two axes of a leaf as it is stored.
+    V averages g², and is factored over the last two axes of a leaf.
 
     Args:
         beta2_decay: V's decay is 1 - t^beta2_decay.
         eps: The least √V and the least rms(p). None is float32's epsilon, or float64's.
         d: The largest rms(u).
+        as_stored: Whether to accept a Flax `kernel` or Haiku `w` with more than two axes. Its last
+            two aren't those of torch's layout, so it takes other steps than in torch.
     """
     refuse_cycling(lr, "Adafactor")
     floor, least_scale = pair("eps", eps, "(None, 1e-3)")
@@ -55,7 +58,23 @@ def Adafactor(
         floor="dtype" if floor is None else checks.number("eps[0]", floor),
         relative_step=True,
     )
-    return preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay=True)
+    tx = preset(rule, lr, weight_decay, mask, maximize, decoupled_weight_decay=True)
+    return factoring_as_torch(tx, as_stored)
+
+
+def factoring_as_torch(tx: Transformation, as_stored: bool) -> Transformation:
+    """An Adafactor that refuses a leaf whose last two axes aren't those that torch would factor."""
+
+    def check(path: str, leaf: Array) -> None:
+        # Its shape can't tell whether it is a convolution, has heads, or stacks layers.
+        if np.ndim(leaf) > 2 and _name(path) in (*_INPUTS_FIRST, "w"):
+            raise ValueError(
+                f"Adafactor factors the last two axes, and {trees.show(path)}, of shape "
+                f"{np.shape(leaf)}, has others in torch. For torch's steps, keep each layer as "
+                "a 'weight' of torch's shape. To factor it as it is, pass as_stored=True."
+            )
+
+    return tx if checks.flag("as_stored", as_stored) else checking_leaves(tx, check)
 
 
 @transformation
@@ -117,47 +136,44 @@ def Muon(
     txs = {x: scaled_by(x) for x in ([scale] if scale else ["rows", "columns"])}
 
     def init(params: Params) -> State:
-        _require_matrices(params)
         return txs[scale or _outputs_by_name(params)].init(params)
 
     def update(
-        updates: Updates, state: State, params: Params = None, **extra: Any
+        updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
         return txs[scale or _outputs_by_name(updates)].update(updates, state, params, **extra)
 
-    return Transformation(init, update)
+    return checking_leaves(Transformation(init, update), _require_matrix)
 
 
 def _outputs(transposed: bool) -> str:
     return "columns" if transposed else "rows"
 
 
-def _shapes(tree: Tree) -> dict[str, tuple[int, ...]]:
-    paths, leaves, _ = trees.flatten(tree)
-    return {path: np.shape(x) for path, x in zip(paths, leaves, strict=True) if is_inexact(x)}
+def _name(path: str) -> str:
+    return path.replace(".", "/").rpartition("/")[2]
 
 
-def _require_matrices(params: Params) -> None:
-    for path, shape in _shapes(params).items():
-        if len(shape) != 2:
-            raise ValueError(
-                f"torch's Muon takes only matrices, but {trees.show(path)} has the shape {shape}; "
-                "give it to AdamW with optx.groups, or use optx.muon."
-            )
+def _require_matrix(path: str, leaf: Array) -> None:
+    if np.ndim(leaf) != 2:
+        raise ValueError(
+            f"torch's Muon takes only matrices, but {trees.show(path)} has the shape "
+            f"{np.shape(leaf)}; give it to AdamW with optx.groups, or use optx.muon."
+        )
 
 
 def _outputs_by_name(tree: Tree) -> str:
     """Whether the matrices' outputs are their rows or their columns. For a square it's all one."""
     found = {}
-    for path, shape in _shapes(tree).items():
-        if len(set(shape)) == 1:
+    for path, leaf in zip(*trees.flatten(tree)[:2], strict=True):
+        if not is_inexact(leaf) or len(set(np.shape(leaf))) == 1:
             continue
         if path.endswith("/w"):
             raise ValueError(
                 f"The name of {trees.show(path)} doesn't tell which axis counts its outputs; pass "
                 "transposed=True for (inputs, outputs), as in Haiku, or False for torch's layout."
             )
-        found[_outputs(path.replace(".", "/").rpartition("/")[2] in _INPUTS_FIRST)] = path
+        found[_outputs(_name(path) in _INPUTS_FIRST)] = path
     if len(found) > 1:
         raise ValueError(
             f"{trees.show(found['columns'])} is (inputs, outputs), but {trees.show(found['rows'])} "

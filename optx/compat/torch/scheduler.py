@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,7 +10,7 @@ from jax import Array
 from optx.base import checks
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
 from optx.base.schedules import value_at
-from optx.base.values import Value, schedule
+from optx.base.values import ScheduleValue, Value, schedule
 from optx.compat.arguments import Betas, beta, differs, pair, refuse
 
 T = TypeVar("T")
@@ -23,9 +23,9 @@ class Scheduler(Value):
     """A rate schedule, with what a torch scheduler also shares with its optimizer."""
 
     rate: Schedule
+    """The rate alone."""
     lr: Scalar
     """The optimizer's rate before the scheduler touched it."""
-    momentum_curve: Schedule | None = None
     own_lr: Scalar | None = None
     """The base rate of a scheduler that sets one itself, in place of `lr`."""
 
@@ -36,13 +36,30 @@ class Scheduler(Value):
     @property
     def momentum(self) -> Schedule | None:
         """The schedule that replaces the optimizer's momentum or first beta, if there is one."""
-        return None if self.momentum_curve is None else momentum_of(self)
+        return momentum_of(self) if isinstance(self, Cycle) else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Cycle(Scheduler):
+    """A scheduler that also cycles the momentum."""
+
+    momentum_curve: Schedule
+
+    def init(self) -> NoReturn:
+        """With `update`, this makes a stateful schedule, which `inject_hyperparams` starts."""
+        raise ValueError(
+            "This scheduler also cycles momentum, and optax.inject_hyperparams would keep only its "
+            "rate. Name its argument in static_args, as in static_args='lr'. Or inject its .rate "
+            "and its .momentum as two schedules, or give it cycle_momentum=False."
+        )
+
+    update = init
 
 
 @schedule
-def momentum_of(scheduler: Scheduler) -> Schedule | None:
-    """A cyclical scheduler's momentum, as a value of its own."""
-    return scheduler.momentum_curve
+def momentum_of(scheduler: Cycle) -> ScheduleValue:
+    """The `momentum` of a `OneCycleLR` or `CyclicLR`, which prints and pickles as this call."""
+    return ScheduleValue(scheduler.momentum_curve)
 
 
 def base_rate(lr: Scalar, last_epoch: int) -> Scalar:
@@ -55,12 +72,12 @@ def base_rate(lr: Scalar, last_epoch: int) -> Scalar:
 
 def cycled(lr: object, momentum: T) -> Schedule | T:
     """The momentum schedule that `lr` carries, or else `momentum`."""
-    return lr.momentum if isinstance(lr, Scheduler) and lr.momentum is not None else momentum
+    return momentum_of(lr) if isinstance(lr, Cycle) else momentum
 
 
 def wrapped_in(lr: ScalarOrSchedule) -> list[Scheduler]:
     """The schedulers that a plain function calls, and whose base rate and momentum it hides."""
-    if isinstance(lr, Value) or not callable(lr):
+    if isinstance(lr, Scheduler) or not callable(lr):
         return []
     token = _called.set([])
     try:
@@ -72,7 +89,7 @@ def wrapped_in(lr: ScalarOrSchedule) -> list[Scheduler]:
 
 def momentum_with(lr: ScalarOrSchedule, momentum: T) -> Schedule | T:
     """The momentum that torch would use with `lr`. A cycle that `lr` hides is refused."""
-    if not callable(momentum) and any(inner.momentum_curve for inner in wrapped_in(lr)):
+    if not callable(momentum) and any(isinstance(inner, Cycle) for inner in wrapped_in(lr)):
         raise ValueError(
             "lr is a function around a scheduler that also cycles momentum, and hides that cycle; "
             "pass the same function around the scheduler's .momentum as momentum or betas[0], or "
@@ -89,6 +106,6 @@ def cycled_betas(lr: ScalarOrSchedule, betas: Betas) -> tuple[ScalarOrSchedule, 
 
 def refuse_cycling(lr: ScalarOrSchedule | None, name: str) -> None:
     """Refuse a momentum schedule in `lr`, for the optimizer `name`, which has none to replace."""
-    if cycled(lr, None) is not None:
+    if isinstance(lr, Cycle):
         remedy = "pass cycle_momentum=False to the scheduler"
         refuse("cycle_momentum", True, f"but {name} has no momentum", remedy)

@@ -13,7 +13,7 @@ from optx.base.checks import Scalar, Schedule
 from optx.base.values import schedule
 from optx.compat import curves
 from optx.compat.arguments import differs, listed, refuse
-from optx.compat.torch.scheduler import Scheduler, base_rate, cycled
+from optx.compat.torch.scheduler import Cycle, Scheduler, base_rate
 
 
 @schedule
@@ -228,7 +228,7 @@ def SequentialLR(
     for i, stage in enumerate(schedulers):
         _check_shared_rate(f"The base rate of schedulers[{i}]", stage, lr)
     rate = curves.of_step(optax.join_schedules(schedulers, marks))
-    cycling = {i: curve for i, stage in enumerate(schedulers) if (curve := cycled(stage, None))}
+    cycling = {i: x.momentum_curve for i, x in enumerate(schedulers) if isinstance(x, Cycle)}
     if not cycling:
         return Scheduler(rate, lr)
     if len(cycling) > 1:
@@ -237,7 +237,7 @@ def SequentialLR(
     ((i, momentum),) = cycling.items()
     start, end = [0, *marks, jnp.inf][i : i + 2]
     held = curves.of_step(lambda k: momentum(jnp.clip(k - start, 0, max(end - start - 1, 0))))
-    return Scheduler(rate, lr, held)
+    return Cycle(rate, lr, momentum_curve=held)
 
 
 def _check_shared_rate(name: str, stage: Schedule, lr: Scalar) -> None:

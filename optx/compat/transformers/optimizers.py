@@ -11,6 +11,7 @@ from optx.base.masks import Mask
 from optx.base.values import Transformation, transformation
 from optx.compat import curves
 from optx.compat.arguments import pair, refuse
+from optx.compat.torch.matrix import factoring_as_torch
 from optx.compat.torch.scheduler import refuse_cycling
 
 _LARGEST_RATE = 1e-2
@@ -30,13 +31,14 @@ def Adafactor(
     warmup_init: bool = False,
     *,
     mask: Mask | None = None,
+    as_stored: bool = False,
 ) -> Transformation:
     """transformers' Adafactor, which by default chooses its own rate.
 
         u = g/√V
         p ← p - r·u / max(1, rms(u)/clip_threshold) - r·weight_decay·p
 
-    V averages g² + eps[0], and is factored over the last two axes of a leaf as it is stored.
+    V averages g² + eps[0], and is factored over the last two axes of a leaf.
     `Trainer` passes an `lr`, and turns off both `relative_step` and `scale_parameter`.
 
     Args:
@@ -49,6 +51,7 @@ def Adafactor(
         scale_parameter: Whether to multiply r by max(eps[1], rms(p)).
         relative_step: Whether r is min(0.01, 1/√t). `optx.metrics` then reports only the 0.01.
         warmup_init: With `relative_step`, puts 1e-6·t for 0.01. `optx.metrics` reports 1e-6.
+        as_stored: As in `torch.Adafactor`, whether to accept a Flax `kernel` with more axes.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -58,10 +61,8 @@ def Adafactor(
         >>> [round(x, 3) for x in updates.tolist()]
         [-0.02, 0.02]
     """
-    relative, warms = (
-        checks.flag("relative_step", relative_step),
-        checks.flag("warmup_init", warmup_init),
-    )
+    relative = checks.flag("relative_step", relative_step)
+    warms = checks.flag("warmup_init", warmup_init)
     if relative != (lr is None):
         remedy = "pass either a rate and relative_step=False, or neither"
         refuse("lr", lr, f"and relative_step is {relative}", remedy)
@@ -83,13 +84,14 @@ def Adafactor(
         scaled_decay=True,
     )
     own_rate = _WARMUP_SLOPE if warms else _LARGEST_RATE
-    return engine.optimizer(
+    tx = engine.optimizer(
         rule,
         own_rate if relative else checks.scheduled("lr", lr),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
         mask=mask,
         rounding="nearest",
     )
+    return factoring_as_torch(tx, as_stored)
 
 
 def relative_rate(warmup_init: bool) -> Schedule:

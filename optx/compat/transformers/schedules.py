@@ -223,10 +223,8 @@ def get_wsd_schedule(
         num_cycles: The number of whole waves in a cosine decay.
     """
     lr, warmup = base_rate(lr, last_epoch), _steps("num_warmup_steps", num_warmup_steps)
-    decay, floor = (
-        _steps("num_decay_steps", num_decay_steps),
-        checks.number("min_lr_ratio", min_lr_ratio),
-    )
+    decay = _steps("num_decay_steps", num_decay_steps)
+    floor = checks.number("min_lr_ratio", min_lr_ratio)
     checks.choice("warmup_type", warmup_type, _SHAPES)
     checks.choice("decay_type", decay_type, _SHAPES)
     halves = 2 * checks.number("num_cycles", num_cycles)
