@@ -7,8 +7,19 @@ import jax
 from optx import pieces, wrappers
 from optx.base import values
 from optx.base.checks import Schedule
+from optx.base.masks import Patterns
 from optx.base.values import Transformation
-from optx.config import calls, dialects, documents, groups, names, optimizers, strays, wrapping
+from optx.config import (
+    calls,
+    dialects,
+    documents,
+    groups,
+    names,
+    optimizers,
+    rounding,
+    strays,
+    wrapping,
+)
 from optx.config.documents import Config, Document
 from optx.config.optimizers import Built
 from optx.config.paddleocr import averaging
@@ -59,10 +70,29 @@ def build_optimizer(
         >>> [round(float(schedule(step)), 3) for step in (0, 50, 100, 600)]
         [0.0, 0.25, 0.5, 0.25]
     """
+    return _values(config, epochs, step_each_epoch, is_pickle=False)
+
+
+def optimizer_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Transformation:
+    """Return the first result of `build_optimizer`, which prints and pickles as this call.
+
+    So that every pickle loads, a key that has no effect only gives a `ConfigWarning` here.
+    """
+    return _values(config, epochs, step_each_epoch, is_pickle=True)[0]
+
+
+def rate_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Schedule:
+    """Return the second result of `build_optimizer`, as `optimizer_of` does the first."""
+    return _values(config, epochs, step_each_epoch, is_pickle=True)[1]
+
+
+def _values(
+    config: Config, epochs: int | None, step_each_epoch: int | None, is_pickle: bool
+) -> tuple[Transformation, Schedule]:
     document = documents.read(config)
-    built, run = build(document, epochs, step_each_epoch)
+    built, run = build(document, epochs, step_each_epoch, is_pickle)
     for message in run.warnings:
-        warnings.warn(message, ConfigWarning, stacklevel=2)
+        warnings.warn(message, ConfigWarning, stacklevel=3)
     tx, rate = built.tx, calls.as_schedule(built.rate.value)
     rate = rate if isinstance(rate, values.Value) else values.ScheduleValue(rate)
     # Some of a config's parts can't be imported by name, so the config itself is the call.
@@ -72,37 +102,32 @@ def build_optimizer(
     return tx, rate
 
 
-def optimizer_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Transformation:
-    """Return the first result of `build_optimizer`, which prints and pickles as this call."""
-    return build_optimizer(config, epochs, step_each_epoch)[0]
-
-
-def rate_of(config: Config, epochs: int | None, step_each_epoch: int | None) -> Schedule:
-    """Return the second result of `build_optimizer`, which prints and pickles as this call."""
-    return build_optimizer(config, epochs, step_each_epoch)[1]
-
-
-def build(document: Document, epochs: int | None, step_each_epoch: int | None) -> tuple[Built, Run]:
+def build(
+    document: Document, epochs: int | None, step_each_epoch: int | None, is_pickle: bool
+) -> tuple[Built, Run]:
     """What `document` describes, and the run with its rates and warnings."""
     run = run_of(epochs, step_each_epoch, document.setting("epoch_num") if epochs is None else None)
+    run.is_pickle = is_pickle
     dialects.check(document)
     strays.check(document, (*optimizers.KEYS, *TOP_KEYS))
 
     section = document.section.section()
+    switch = section.entries.get("stochastic_rounding")
     outer = _take_wrappers(section, document, run)
     listed, factors = section.take("groups"), section.take("scale_by_path")
+    frozen: dict[Patterns, bool] = {}
     if listed is None or listed.value in ({}, []):
-        (tx, rate), frozen = optimizers.optimizer(section, run, TOP_KEYS), {}
+        tx, rate = optimizers.optimizer(section, run, TOP_KEYS)
     else:
-        front, each = optimizers.clip(section, run), groups.read(listed, section, run, TOP_KEYS)
-        tx, rate = groups.joined(each).after(front)
-        frozen = {key: group is None for key, group in each.items()}
+        (tx, rate), frozen = groups.read(listed, section, run, TOP_KEYS)
     if factors:
         own = Section(factors, {"factors": factors})
         tx = pieces.chain(tx, calls.call(names.own(pieces.scale_by_path), own, run))
         _check_order(tx, factors)
     for wrapper, entry in outer.items():
         tx = wrapping.wrapped(tx, wrapper, entry, run)
+    if not (outer[wrappers.kahan] or outer[wrappers.stochastic_rounding]):
+        tx = rounding.checked(tx, run.optimizers, switch)
     if any(frozen.values()):
         tx = groups.without_frozen(tx, frozen)
     return Built(tx, rate), run

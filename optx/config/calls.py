@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, get_origin
+from typing import get_origin
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from optx.base import values
 from optx.base.checks import Scalar, ScalarOrSchedule, Schedule
 from optx.compat import curves
+from optx.compat.torch.scheduler import Cycle
 from optx.config import masks, names
 from optx.config.names import Target
 from optx.config.sections import ConfigError, Data, Entry, Run, Section, closest
@@ -21,7 +22,11 @@ from optx.storage.formats import FORMATS
 
 _ALIASES = {"lr": "learning_rate", "initial_learning_rate": "learning_rate"}
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
-_RANGES = {"b1": "[0, 1)", "b2": "[0, 1)", "eps": "[0, inf)", "eps_root": "[0, inf)"}
+_RANGES = {
+    **dict.fromkeys(["b1", "b2"], "[0, 1)"),
+    **dict.fromkeys(["momentum", "decay"], "[0, 1]"),
+    **dict.fromkeys(["eps", "eps_root", "peak_value", "end_value"], "[0, inf)"),
+}
 _MOST = {"ns_steps": 99, "memory_size": 10_000, "seed": 2**32 - 1}
 _NUMBER_OR_SECTION = "a number, or a section with a schedule's name and its arguments"
 _BY_PATH = ("matrices", "factors", "tuned_on")
@@ -36,7 +41,7 @@ def call(
     run: Run,
     given: Mapping[str, Data] | None = None,
     other_keys: Collection[str] = (),
-) -> Any:
+) -> Data:
     """Call `target` with `given` and the entries of `section`, all of which must be its keys.
 
     `other_keys` are those that the caller has dealt with, to be named among the choices.
@@ -57,7 +62,7 @@ def call(
             raise section.missing(_ALIASES.get(key, key), f"{target.name} needs it")
         elif key in section.nulls:
             check_null(section.nulls[key], parameter)
-    _refuse_leftovers(target, section, list(dict.fromkeys([*other_keys, *target.keys])))
+    _refuse_leftovers(target, section, list(dict.fromkeys([*other_keys, *target.keys])), run)
     try:
         first = [arguments.pop(k) for k, p in parameters.items() if p.kind is p.POSITIONAL_ONLY]
         return target.function(*first, **arguments)
@@ -74,13 +79,17 @@ def check_null(entry: Entry, parameter: inspect.Parameter) -> None:
     """Refuse a null that could mean either "the default" or "none of that"."""
     default = parameter.default
     takes_none = re.search("None|Optional", str(parameter.annotation))
-    can_be_off = takes_none or re.search("decay|momentum|warmup|clip", parameter.name)
-    if default is True or (default and can_be_off):
-        off = "false" if default is True else "0 for none of it, or .inf to lift a limit"
+    can_be_off = takes_none or re.search("decay|momentum|warmup|clip|^factor$", parameter.name)
+    if parameter.name == "adam_weight_decay":
+        raise entry.refusal("write 0 for no decay, or leave the key out to share weight_decay")
+    if default is True:
+        raise entry.refusal("the default is true. Write that, or false")
+    if default and can_be_off:
+        off = ".inf for no limit" if "clip" in parameter.name else "0 for none of it"
         raise entry.refusal(f"the default is {default}. Write that, or {off}")
 
 
-def _refuse_leftovers(target: Target, section: Section, choices: list[str]) -> None:
+def _refuse_leftovers(target: Target, section: Section, choices: list[str], run: Run) -> None:
     known = {*choices, *target.parameters, "name", *names.RATE_KEYS}
     nulls = {key: entry for key, entry in section.nulls.items() if key not in known}
     for key, entry in (section.entries | nulls).items():
@@ -92,7 +101,7 @@ def _refuse_leftovers(target: Target, section: Section, choices: list[str]) -> N
         if takers := " or ".join(names.namesakes(target, key)):
             remedies.append(f"for the optimizer that takes it, write name: {takers}")
         remedies.append(f"the real keys are {', '.join(choices) or 'none'}")
-        raise entry.refusal("; ".join(remedies))
+        run.refuse_idle(entry, "; ".join(remedies))
 
 
 def takes_schedule(parameter: inspect.Parameter) -> bool:
@@ -138,7 +147,8 @@ def argument(
             kind: names.Kind = "sign decay" if key.startswith("sign_decay") else "schedule"
             return as_schedule(schedule(entry, run, kind, base_rate))
         if key in _MOST or (mentions("int") and not mentions("float")):
-            return entry.whole(most=_MOST.get(key, 2**31 - 1))
+            least = 0 if key.endswith("steps") else -(2**31)
+            return entry.whole(least, _MOST.get(key, 2**31 - 1))
         interval = _RANGES.get(key, "[-inf, inf]")
         if takes_schedule(parameter):
             return entry.number(interval, _NUMBER_OR_SECTION)
@@ -182,6 +192,8 @@ def schedule(
         return made.peak  # A few of Optax's optimizers take only a number.
     if target.name == "optax.piecewise_constant_schedule":
         made = _tabulated(made)
+    if target.name == "optax.join_schedules":
+        _check_stages(entry, run, **made.call.arguments)
     if target.family == "optax":
         _probe(made, f"{entry.path} ({target.name})")
     return made
@@ -215,6 +227,19 @@ def _torch_defaults(
     if spans_run and not keys & {"num_training_steps", "num_stable_steps"}:
         implied["num_training_steps"] = run.total()
     return implied
+
+
+def _check_stages(
+    entry: Entry, run: Run, schedules: Sequence[Schedule], boundaries: Sequence[int]
+) -> None:
+    """Refuse what Optax's `join_schedules` would drop."""
+    if len(schedules) != len(boundaries) + 1:
+        remedy = f"give one fewer than the {len(schedules)} schedules"
+        run.refuse_idle(entry.child("boundaries", boundaries), remedy)
+    for i, stage in enumerate(schedules):
+        if isinstance(stage, Cycle):
+            remedy = "its momentum's cycle would be lost; add cycle_momentum: false"
+            run.refuse_idle(entry.child("schedules").child(i, stage), remedy)
 
 
 def _tabulated(made: values.ScheduleValue) -> values.ScheduleValue:

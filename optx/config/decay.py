@@ -42,35 +42,38 @@ def read(target: Target, section: Section, run: Run) -> tuple[Penalty | None, di
     """The penalty, if one is needed, and the arguments of `target` that the decay decides."""
     own, is_regularizer = target.parameters.get("weight_decay"), "regularizer" in section.entries
     given: dict[str, Data] = {}
+    mask = _mask(target, section, run)
     if entry := section.take(*KEYS):
         if is_regularizer:
             is_l1, strength = _regularizer(entry, run)
         else:
             is_l1, strength = False, calls.schedule(entry, run)
+            if own is None and "weight_decay_rate" in target.parameters:
+                remedy = "write weight_decay_rate for its own decay, or regularizer for a penalty"
+                run.refuse_idle(entry, f"{target.name} has no such key; {remedy}")
         if is_l1 and target.name == "paddleocr.AdamW":
             raise entry.refusal(
                 "AdamW takes only L2 and CosineL2, as its decoupled decay; use Adam"
             )
         if is_l1 or own is None:
-            return Penalty(entry, is_l1, strength, _mask(target, section)), {}
+            return Penalty(entry, is_l1, strength, mask and mask[1]), {}
         if callable(strength):
             check_takes_schedule(target, "weight_decay", entry)
         given["weight_decay"] = strength
     elif own and "regularizer" in section.nulls:
         calls.check_null(section.source.child("weight_decay"), own)
 
-    if key := _mask_key(target):
-        if mask := _mask(target, section):
-            given[key] = mask
-    elif own is None and _mask(target, section):
-        raise section.missing("weight_decay", "a mask or an exemption needs a decay to act on")
-    else:
-        for masking in filter(None, map(section.take, ("mask", *EXEMPTION_KEYS))):
-            raise masking.refusal(
-                f"{target.name} decays every leaf. Put the exempt ones in a group, as in "
-                "groups: {'*/bias': {weight_decay: 0}}"
-            )
-    return None, given
+    if mask is None:
+        return None, given
+    source, function = mask
+    key = next((key for key in ("mask", "weight_decay_mask") if key in target.parameters), None)
+    has_others = any("weight_decay" in str(key) for key in section.entries)
+    if not (given or has_others or (own and own.default)):
+        run.refuse_idle(source, "weight_decay is missing, so there is no decay to act on; add one")
+    elif key is None:
+        remedy = "Put the exempt ones in a group, as in groups: {'*/bias': {weight_decay: 0}}"
+        raise source.refusal(f"{target.name} decays every leaf. {remedy}")
+    return None, given | ({key: function} if key else {})
 
 
 def _regularizer(entry: Entry, run: Run) -> tuple[bool, ScalarOrSchedule]:
@@ -82,20 +85,17 @@ def _regularizer(entry: Entry, run: Run) -> tuple[bool, ScalarOrSchedule]:
     return target.name == "paddleocr.L1", calls.call(target, section, run)
 
 
-def _mask_key(target: Target) -> str | None:
-    return next((key for key in ("mask", "weight_decay_mask") if key in target.parameters), None)
-
-
-def _mask(target: Target, section: Section) -> masks.MaskFunction | None:
-    """The leaves to decay, from `mask` or from PaddleOCR's two exemptions."""
+def _mask(target: Target, section: Section, run: Run) -> tuple[Entry, masks.MaskFunction] | None:
+    """The leaves to decay, from `mask` or from PaddleOCR's two exemptions, with that entry."""
     patterns, (words, vectors) = section.take("mask"), map(section.take, EXEMPTION_KEYS)
     exempt = " ".join(words.texts()).replace(",", " ").split() if words else []
     no_vectors = bool(vectors and vectors.flag())
     exemption = words if exempt else vectors if no_vectors else None
+    if exemption and target.family == "paddleocr" and target.name != "paddleocr.AdamW":
+        run.refuse_idle(exemption, "PaddleOCR reads that only for AdamW; remove it, or give a mask")
+        exemption = None
     if exemption is None:
-        return masks.only(patterns.texts()) if patterns else None
-    if target.family == "paddleocr" and target.name != "paddleocr.AdamW":
-        raise exemption.refusal("PaddleOCR reads that only for AdamW; remove it, or give a mask")
+        return patterns and (patterns, masks.only(patterns.texts()))
     if patterns:
         raise patterns.refusal(f"{exemption.path} is given too; keep one or the other")
-    return masks.all_but(exempt, no_vectors)
+    return exemption, masks.all_but(exempt, no_vectors)

@@ -1,17 +1,19 @@
 """The `groups` key: each pattern's section, with what it inherits from the top level."""
 
-from collections.abc import Collection, Mapping
+import glob
+from collections.abc import Mapping
+
+import jax.numpy as jnp
 
 from optx import wrappers
 from optx.base import masks, trees
-from optx.base.types import Params, State, Tree, Updates
+from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.config import decay, optimizers
 from optx.config.names import RATE_KEYS
 from optx.config.optimizers import Built
-from optx.config.sections import Data, Entry, Run, Section
-from optx.engine.gradients import line_up
-from optx.wrappers.grouping import DEFAULT, assign, group_name
+from optx.config.sections import Entry, Run, Section
+from optx.wrappers.grouping import DEFAULT, GroupsState
 
 _ALIKE = (RATE_KEYS, decay.KEYS, ("mask", *decay.EXEMPTION_KEYS), ("lazy", "lazy_mode"))
 """Keys that say the same thing, so that a group's own replaces all of the top level's."""
@@ -19,10 +21,15 @@ _ALIKE = (RATE_KEYS, decay.KEYS, ("mask", *decay.EXEMPTION_KEYS), ("lazy", "lazy
 
 def read(
     listed: Entry, shared: Section, run: Run, top_keys: tuple[str, ...]
-) -> dict[masks.Patterns, Built | None]:
-    """Each group by its patterns, None if frozen. The rest of the section is for other leaves."""
+) -> tuple[Built, dict[masks.Patterns, bool]]:
+    """The clip and the groups, with the default's rate or else the first, and which are frozen.
+
+    `shared` is the rest of the section, which is for the other leaves.
+    """
     if not isinstance(listed.value, dict):
         raise listed.refusal("give a mapping from each pattern to a section, or to frozen")
+    limits = {key: x for key, x in shared.entries.items() if key in optimizers.CLIP_KEYS}
+    front = optimizers.clip(shared, run)
     groups: dict[masks.Patterns, Built | None] = {}
     unused = {k: v for k, v in shared.entries.items() if k not in shared.shared}
     for key, value in listed.value.items():
@@ -31,6 +38,7 @@ def read(
             raise Entry(f"A key of {listed.path}", key).refusal("give a pattern like '*/bias'")
         section = _inheriting(listed.child(key, value), shared, top_keys)
         if section is not None:
+            _check_clips(section, limits, run)
             unused = {k: v for k, v in unused.items() if section.entries.get(k) is not v}
         groups[key] = None if section is None else optimizers.optimizer(section, run)
     if DEFAULT not in groups and "name" in shared.entries:
@@ -40,15 +48,19 @@ def read(
         raise entry.refusal(f"no group inherits this key; {remedy}, or remove it")
     if not any(groups.values()):
         raise listed.refusal("that freezes every leaf; give the others a name and an lr")
-    return groups
-
-
-def joined(groups: Mapping[masks.Patterns, Built | None]) -> Built:
-    """The groups as one transformation, with the default group's rate or else the first."""
     main = groups.get(DEFAULT) or next(filter(None, groups.values()))
     txs = {key: built and built.tx for key, built in groups.items()}
     default = {"default": txs.pop(DEFAULT)} if DEFAULT in txs else {}
-    return Built(wrappers.groups(txs, **default), main.rate)
+    joined = Built(wrappers.groups(txs, **default), main.rate).after(front)
+    return joined, {key: built is None for key, built in groups.items()}
+
+
+def _check_clips(group: Section, limits: Mapping[str, Entry], run: Run) -> None:
+    for key, limit in limits.items():
+        own = group.entries.get(key) or group.nulls.get(key)
+        if own and (own.value is None or own.number() > limit.number()):
+            remedy = "a group can't loosen that, so move it into the groups that it is for"
+            run.refuse_idle(own, f"{limit}, and {remedy}")
 
 
 def _inheriting(entry: Entry, shared: Section, top_keys: tuple[str, ...]) -> Section | None:
@@ -74,31 +86,27 @@ def _inheriting(entry: Entry, shared: Section, top_keys: tuple[str, ...]) -> Sec
     return Section(entry, entries | own.entries, nulls | own.nulls, set(shared.shared))
 
 
-def members(keys: Collection[masks.Patterns], names: Collection[str], tree: Tree) -> Tree:
-    """`tree` with None for each leaf whose group, among those of `keys`, isn't one of `names`."""
-    paths, leaves, treedef = trees.flatten(tree)
-    pairs = zip(assign({group_name(key): key for key in keys}, paths), leaves, strict=True)
-    return treedef.unflatten([leaf if name in names else None for name, leaf in pairs])
-
-
 @transformation
 def without_frozen(tx: Transformation, frozen: Mapping[masks.Patterns, bool]) -> Transformation:
     """Hide the frozen groups from all of `tx`: from its clip, its check for NaN and its buffers.
 
-    An outer `groups` would hide them too, but would put its own state around that of `tx`.
+    This is an outer `groups`, whose own state is left out.
     """
-    keys = [key for key in frozen if key != DEFAULT]
-    live = {group_name(key) for key in keys if not frozen[key]}
-    live |= set() if frozen.get(DEFAULT) else {DEFAULT}
+    keys = {key: key for key in frozen if key != DEFAULT}
+
+    def outer(tree: Params) -> Transformation:
+        paths = trees.flatten(tree).paths
+        pairs = zip(paths, masks.first_match("groups", keys, paths), strict=True)
+        hidden = (path for path, key in pairs if frozen.get(DEFAULT if key is None else key))
+        exactly = tuple(glob.escape(path).replace("!", "[/!]") for path in hidden)
+        return wrappers.groups({exactly: None}, default=tx)
 
     def update(
-        updates: Updates, state: State, params: Params = None, **extra: Data
+        updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
-        leaves, places = line_up(updates, params)
-        grads = members(keys, live, places.unflatten([leaf.as_passed for leaf in leaves]))
-        own = None if params is None else members(keys, live, params)
-        steps, state = tx.update(grads, state, own, **extra)
-        pairs = zip(leaves, places.flatten(steps), strict=True)
-        return places.unflatten([x.no_update() if s is None else s for x, s in pairs]), state
+        whole = GroupsState(jnp.zeros((), jnp.int32), {DEFAULT: state})
+        run = outer(updates if params is None else params).update
+        updates, whole = run(updates, whole, params, **extra)
+        return updates, whole.inner[DEFAULT]
 
-    return Transformation(lambda params: tx.init(members(keys, live, params)), update)
+    return Transformation(lambda params: outer(params).init(params).inner[DEFAULT], update)

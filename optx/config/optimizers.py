@@ -9,7 +9,7 @@ from optx.base.values import Transformation, transformation
 from optx.config import calls, decay, learning_rates, names, wrapping
 from optx.config.names import Target
 from optx.config.paddleocr import idle_keys
-from optx.config.sections import Data, Entry, Run, Section
+from optx.config.sections import Entry, Run, Section
 from optx.engine import extras
 from optx.pieces.scaling import record_rate
 
@@ -36,12 +36,13 @@ def optimizer(section: Section, run: Run, other_keys: tuple[str, ...] = ()) -> B
         raise section.missing("name", f"give an optimizer, such as Adam, AdamW or Momentum{old}")
     front, packing = clip(section, run), wrapping.take(section, wrappers.pack)
     target = names.resolve(section.entries.pop("name"), "optimizer")
+    run.optimizers.append(target.name)
     if target.family == "paddleocr":
         idle_keys.remove(target, section, run)
     if target.name in ("paddleocr.Adam", "paddleocr.AdamW"):
         section.respell("lazy_mode", "lazy")
     if target.family in ("paddleocr", "paddle") and (entry := section.take("grad_clip")):
-        raise entry.refusal("use clip_norm for each tensor, or clip_norm_global for all together")
+        run.refuse_idle(entry, "use clip_norm for each tensor, or clip_norm_global for them all")
 
     rate, given = learning_rates.read(target, section, run)
     run.rates[rate.path] = rate.value
@@ -68,7 +69,7 @@ def checking_keywords(tx: Transformation) -> Transformation:
     """A stock optimizer that refuses the keywords that optx's would refuse, with the same state."""
 
     def update(
-        updates: Updates, state: State, params: Params = None, **extra: Data
+        updates: Updates, state: State, params: Params = None, **extra: object
     ) -> tuple[Updates, State]:
         extras.refuse_slips(extra)
         order.check_rate_scale(state, extra)
@@ -82,9 +83,10 @@ def clip(section: Section, run: Run) -> Transformation | None:
     each, together = map(section.take, CLIP_KEYS)
     if each and together:
         name = section.entries.get("name")
-        if not (name and names.resolve(name, "optimizer").family == "paddleocr"):
-            raise together.refusal(f"{each.path} is given too; keep one")
-        run.ignore(together, "clip_norm is given too, and wins")
+        if name and names.resolve(name, "optimizer").family == "paddleocr":
+            run.ignore(together, "clip_norm is given too, and wins")
+        else:
+            run.refuse_idle(together, f"{each.path} is given too; keep one")
     if each is None:
         return together and pieces.clip_by_global_norm(together.number("(0, inf]"))
     own = Section(section.source)

@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     def items(self) -> list["Entry"]:
         """The entries of a list."""
         if not isinstance(self.value, list):
-            raise self.refusal("give a list, such as [10, 20]")
+            raise self.refusal("give a list in square brackets, such as [10, 20]")
         return [self.child(i, item) for i, item in enumerate(self.value)]
 
     def section(self) -> "Section":
@@ -178,6 +178,10 @@ class Run:
 
     epochs: int | None
     step_each_epoch: int | None
+    is_pickle: bool = False
+    """Whether the config was accepted once already, perhaps by a release that refused less."""
+    optimizers: list[str] = dataclasses.field(default_factory=list)
+    """The full name of each optimizer."""
     rates: dict[str, checks.ScalarOrSchedule] = dataclasses.field(default_factory=dict)
     """Each learning rate, by its key's path."""
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -196,6 +200,12 @@ class Run:
                 f"it spans the run; pass epochs (--epochs, or Global.epoch_num in the file){also}."
             )
         return self.steps(self.epochs)
+
+    def refuse_idle(self, entry: Entry, remedy: str) -> None:
+        """Refuse an entry that wouldn't have its effect. A pickle has to load, so it only warns."""
+        if not self.is_pickle:
+            raise entry.refusal(remedy)
+        self.warnings.append(str(entry.refusal(remedy)))
 
     def ignore(self, entry: Entry, detail: str) -> None:
         """Warn that PaddleOCR ignores `entry`, once however many groups inherit it."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from optx.config import names
 from optx.config.documents import NULLS, Document
-from optx.config.sections import ConfigError, Data, Entry
+from optx.config.sections import ConfigError, Data, Entry, closest
 
 _STEERS_TRAINING = re.compile(
     r"lr|learning_?rate|(lr_?|param_)?scheduler?s?(_type)?|lr_config|(\w*_)?warmup_\w+"
@@ -20,13 +20,13 @@ def check(document: Document, section_keys: Collection[str]) -> None:
     section = document.section
     if not (section.path and isinstance(section.value, dict)):
         return
-    target = names.find(str(section.value.get("name")), "optimizer")
-    misplaced = {*section_keys, *(target.keys if target else ()), "use_ema"}
-    inside = list(_settings(section.value))
+    settings = _settings(section.value, "optimizer")
+    known = {*section_keys, *settings, "use_ema", "lazy_mode", "stacked", "shard_state"}
+    known -= {"name", "mode", "epochs", "steps_per_epoch"}  # A training script has its own.
     found = [
         entry.path
-        for key, entry in _candidates(document, misplaced)
-        if not (_is_off(key, entry) or _is_among(key, entry, inside))
+        for key, entry in _candidates(document, known, section_keys)
+        if not _changes_nothing(key, entry, settings)
     ]
     if found:
         raise ConfigError(
@@ -37,40 +37,43 @@ def check(document: Document, section_keys: Collection[str]) -> None:
         )
 
 
-def _candidates(document: Document, misplaced: set[str]) -> Iterator[tuple[str, Entry]]:
+def _settings(section: Data, kind: names.Kind) -> dict[str, Data]:
+    """The defaults and values of a section and of its schedule, all by key."""
+    target = names.find(str(section.get("name", "Const")), kind)
+    found = {key: target.parameters[key].default for key in target.keys} if target else {}
+    found |= {key: Entry("", value).parsed() for key, value in section.items()}
+    for key in section.keys() & names.RATE_KEYS:
+        if isinstance(section[key], dict):
+            return found | _settings(section[key], "schedule")
+        found |= dict.fromkeys(names.RATE_KEYS, found[key])
+    return found
+
+
+def _candidates(
+    document: Document, known: set[str], section_keys: Collection[str]
+) -> Iterator[tuple[str, Entry]]:
     """The keys beside the section, and one level further in, that look like the optimizer's."""
     is_paddleocr = document.get("Global", "epoch_num") is not None
     for key, value in document.whole.value.items():
-        entry = document.whole.child(key, value)
+        entry, word = document.whole.child(key, value), str(key)[:100]
+        is_global = word.lower() == "global"
         if entry.path == document.section.path:
             continue
-        if key in misplaced or _STEERS_TRAINING.fullmatch(str(key)[:100]):
-            yield key, entry
+        if "*" in word or _STEERS_TRAINING.fullmatch(word) or closest(word, map(str, known), 0.9):
+            yield word, entry
         # In a PaddleOCR file the other sections describe the model and the data.
-        elif isinstance(value, Mapping) and (not is_paddleocr or str(key).lower() == "global"):
+        elif isinstance(value, Mapping) and (is_global or not is_paddleocr):
             for inner, item in value.items():
-                if _STEERS_TRAINING.fullmatch(str(inner)[:100]):
+                if _STEERS_TRAINING.fullmatch(str(inner)[:100]) or (
+                    is_global and inner in section_keys
+                ):
                     yield inner, entry.child(inner, item)
 
 
-def _is_off(key: str, entry: Entry) -> bool:
-    value = entry.parsed()
-    if isinstance(value, str):
-        return value.strip().lower() in NULLS
-    if re.search("accumul|update_freq", key):
-        return value in (None, 0, 1)
-    # A decay of 0 would still switch off the optimizer's default.
-    return value is None or (isinstance(value, int | float) and not value and "decay" not in key)
-
-
-def _settings(data: Data) -> Iterator[tuple[str, Data]]:
-    if isinstance(data, dict):
-        for key, value in data.items():
-            yield key, Entry("", value).parsed()
-            yield from _settings(value)
-
-
-def _is_among(key: str, entry: Entry, settings: list[tuple[str, Data]]) -> bool:
+def _changes_nothing(key: str, entry: Entry, settings: Mapping[str, Data]) -> bool:
     """Whether the section says the same, as it does when it takes the value by a YAML alias."""
-    spellings = names.RATE_KEYS if key in names.RATE_KEYS else (key,)
-    return any((spelling, entry.parsed()) in settings for spelling in spellings)
+    value = entry.parsed()
+    if value is None or (isinstance(value, str) and value.strip().lower() in NULLS):
+        return True
+    off = 1 if re.search("accumul|update_freq", key) and value else 0
+    return bool(value == (settings.get(key) or off))

@@ -53,6 +53,12 @@ def test_a_refusal_names_the_key_the_dialect_and_the_page(text, key, dialect, bu
         (OCR + "weight_decay: 0", "so weight_decay would"),
         (OCR + "use_ema: true", "so use_ema would"),
         (OCR + "lr: 2", "so lr would"),
+        (OCR + "'*/bias': frozen", r"so \['\*/bias'\] would"),
+        (OCR + "weight_decy: 0.1\nlazy_mode: true", "so weight_decy, lazy_mode would"),
+        (OCR.replace("1}", "{name: Linear, lr: 1}}") + "end_lr: 0.1", "so end_lr would"),
+        (OCR.replace("1}", "1, groups: {w: {lr: 2}}}") + "lr: 2", "so lr would"),
+        (OCR.replace("AdamW", "lars") + "momentum: 0", "so momentum would"),
+        (OCR.replace("2}", "2, kahan: true}"), "so Global.kahan would"),
         (OCR.replace("2}", "2, clip_norm: 1}"), "so Global.clip_norm would"),
         (OCR.replace("2}", "2, ema_decay: 0.9}"), "Global.ema_decay is 0.9; add use_ema"),
         (OCR + "\N{NO-BREAK SPACE}\N{NO-BREAK SPACE}kahan: true", "invisible characters"),
@@ -71,8 +77,9 @@ def test_a_setting_outside_the_section_is_refused(text, message, build):
         "{Global: {epoch_num: 2, epochs: 2}, H: {weight_decay: 1}, Optimizer: {name: SGD, lr: 1}}",
         "{optimizer: {name: SGD, lr: 1}, clip_grad_norm: null, gradient_accumulation_steps: 1}",
         "{name: run, model: {groups: 32}, learning_rate: &r 1, optimizer: {name: SGD, lr: *r}}",
+        "{epochs: 20, optimizer: {name: SGD, lr: {name: torch.OneCycleLR, max_lr: 25}}}",
         "{name: SGD, lr: 1, groups: {type: frozen, optimizer: frozen}}",
     ],
 )
 def test_what_only_resembles_either_builds(text, build):
-    assert build(text)[1](0) == 1
+    assert build(text)[1](0) == pytest.approx(1)

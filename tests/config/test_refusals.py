@@ -9,6 +9,8 @@ from optx.config import ConfigError
 pytestmark = pytest.mark.filterwarnings("error::optx.config.ConfigWarning")
 
 SGD = {"name": "SGD", "lr": 0.5}
+LINEAR = {"name": "optax.linear_schedule", "init_value": 1, "end_value": 0, "transition_steps": 9}
+JOIN = {"name": "optax.join_schedules", "boundaries": [5]}
 
 
 def lr(name, **keys):
@@ -62,7 +64,7 @@ def lr(name, **keys):
         ({"name": "Adagrad"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
         ({"name": "optax.adam"} | lr("torch.OneCycleLR", max_lr=1), "add cycle_momentum: false"),
         ({"name": "optax.adam", "b2": 1}, r"b2 is 1; give a number in \[0, 1\)"),
-        ({"name": "optax.novograd", "mask": "*bias"}, "mask is .*in a group"),
+        ({"name": "optax.novograd", "weight_decay": 1, "mask": "*bias"}, "mask is .*in a group"),
         ({"name": "paddle.Adam", "grad_clip": 1}, "grad_clip is 1; use clip_norm"),
         ({"name": "AddSign", "sign_decay": "linear"}, "sign_decay is 'linear'; .*a section"),
         ({"name": "adabound.AdaBound"} | lr("Cosine", warmup_epoch=1), "name: AdaBound can"),
@@ -107,6 +109,20 @@ def lr(name, **keys):
         ({"name": "torch.Muon", "ns_steps": "1e9"}, "ns_steps is '1e9'; .*at most 99"),
         ({"name": "optax.contrib.muon", "ns_steps": 1e9}, "ns_steps is .*at most 99"),
         ({"name": "optax.lbfgs", "memory_size": 1e9}, "memory_size is .*at most"),
+        ({"name": "optax.sgd", "momentum": 9}, r"momentum is 9; give a number in \[0, 1\]"),
+        ({"name": "Muon", "adam_weight_decay": "none"}, "adam_weight_decay is None; write 0"),
+        ({"regularizer": {"name": "CosineL2", "factor": None}}, "factor is None; .*5e-05"),
+        ({"name": "torch.Adam", "mask": "head"}, "mask is 'head'; weight_decay is missing"),
+        ({"name": "optax.adafactor", "weight_decay": 0.1}, "write weight_decay_rate"),
+        ({"clip_norm": 1, "groups": {"head": {"clip_norm": 2}}}, "head.clip_norm is 2; .*loosen"),
+        ({"clip_norm": 1, "groups": {"head": {"clip_norm": None}}}, "can't loosen"),
+        ({"lr": LINEAR | {"transition_steps": -9}}, "transition_steps is -9; .*at least 0"),
+        ({"lr": LINEAR | {"end_value": -1}}, "end_value is -1"),
+        ({"lr": JOIN | {"schedules": [3, 2, 1]}}, r"lr.boundaries is \[5\]; give one fewer"),
+        (
+            {"lr": JOIN | {"schedules": [1, {"name": "torch.OneCycleLR", "max_lr": 1}]}},
+            r"lr.schedules\[1\] is .*cycle_momentum: false",
+        ),
         ({"groups": ["head"]}, "groups is .*give a mapping"),
         ({"groups": {"*/bias": 0.1}}, r"groups\['\*/bias'\] is 0.1; give a section"),
         ({"groups": {"head": {"beta1": 2}}}, "Optimizer.groups.head.beta1 is 2"),

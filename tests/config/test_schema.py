@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import chex
 import jax
@@ -155,7 +156,7 @@ def test_any_optimizer_cycles_momentum_as_torch_does(keys, reference):
     tx = getattr(torch, reference)(torch.OneCycleLR(0.1, 0.5, 10))
     expected = train(tx, PARAMS, grads)[0]
     chex.assert_trees_all_close(train(optx.build_optimizer(config)[0], PARAMS, grads)[0], expected)
-    assert "momentum_of" in str(optx.explain(config))
+    assert "optx.compat.torch.momentum_of" in str(optx.explain(config))
 
 
 def test_metrics_has_the_rate_of_a_stock_optimizer():
@@ -292,6 +293,17 @@ def test_frozen_leaves_reach_no_clip_check_or_buffer():
     assert optx.metrics(state)["grad_norm"] == 4
 
 
+def test_a_frozen_leaf_keeps_its_dtype_and_its_place_in_the_loss():
+    params = {"!w[0]": jnp.ones(1, jnp.bfloat16), "head": jnp.ones(1)}
+    grads = {"!w[0]": jnp.ones(1), "head": jnp.ones(1)}
+    groups = {"groups": {"default": "frozen", "head": {}}}
+    tx, _ = optx.build_optimizer({"name": "optax.contrib.sophia", "lr": 0.5} | groups)
+    updates, _ = tx.update(
+        grads, tx.init(params), params, obj_fn=lambda p: (p["head"] ** 2 * p["!w[0]"]).sum()
+    )
+    assert updates["!w[0]"].dtype == jnp.bfloat16 and updates["!w[0]"] == 0 > updates["head"]
+
+
 def test_a_bad_micro_batch_costs_its_window():
     config = SGD | {"accumulate": {"every": 2, "reduce": "Sum"}, "skip_nonfinite": {}}
     history, state = steps(config, {**ONES, "head": NAN}, ONES, ONES, ONES)
@@ -307,6 +319,8 @@ def test_a_bad_micro_batch_costs_its_window():
         ({"kahan": True, "pack": {"max_size": 8192}}, 0.95),
         ({"stochastic_rounding": {"seed": 1}, "kahan": False}, 0.95),
         ({"multi_precision": True}, 0.95),
+        ({"name": "optax.contrib.ademamix", "alpha": 0, "stochastic_rounding": True}, 0.95),
+        ({"name": "optax.contrib.ademamix", "alpha": 0, "stochastic_rounding": False}, 1),
         ({"name": "optx.adamw", "groups": {"*": {}}, "scale_by_path": {"*": 0.5}}, 0.975),
     ],
 )
@@ -320,6 +334,20 @@ def test_half_precision_weights(keys, expected):
     start = jnp.ones(4096, jnp.bfloat16)
     end, _ = jax.lax.fori_loop(0, 50, step, (start, tx.init(start)))
     assert np.mean(np.float32(end)) == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"name": "optax.contrib.cocob", "clip_norm": 1}, "add stochastic_rounding: true"),
+        ({"stochastic_rounding": False}, "optx.sgd rounds it stochastically"),
+    ],
+)
+def test_half_precision_weights_that_would_be_rounded_otherwise_are_refused(keys, message):
+    tx, _ = optx.build_optimizer(SGD | keys)
+    tx.init(PARAMS)
+    with pytest.raises(ConfigError, match=f"'head' is bfloat16.*{message}"):
+        tx.init(PARAMS | {"head": jnp.ones(1, jnp.bfloat16)})
 
 
 def test_the_mapping_is_not_modified():
@@ -344,7 +372,8 @@ def test_what_is_built_is_a_value():
 @pytest.mark.parametrize("name", pickled.CONFIGS)
 def test_a_released_pickle_goes_on_even_if_its_config_is_now_refused(name):
     saved = pickle.loads(pickled.FILE.read_bytes())[name]
-    tx, rate, state = pickle.loads(saved["run"])
+    with warnings.catch_warnings(action="ignore", category=optx.config.ConfigWarning):
+        tx, rate, state = pickle.loads(saved["run"])
     update, _ = jax.jit(tx.update)(pickled.PARAMS, state, pickled.PARAMS)
     chex.assert_trees_all_close(update, saved["update"], rtol=1e-5)
     np.testing.assert_allclose(jax.jit(jax.vmap(rate))(np.arange(8)), saved["rates"], rtol=1e-6)

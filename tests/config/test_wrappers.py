@@ -70,7 +70,7 @@ def test_paddleocr_weighs_the_steps_as_its_average_does(settings, decay):
     ("keys", "settings", "message"),
     [
         ({"average_weights": True}, {}, "average_weights is True; give a number"),
-        ({"average_weights": 2}, {}, r"average_weights is 2; pass a number in \[0, 1\]"),
+        ({"average_weights": 2}, {}, r"average_weights is 2; give a number in \[0, 1\]"),
         ({"average_weights": 0.9}, {"use_ema": True}, "Global.use_ema is on too"),
         ({}, {"use_ema": True, "ema_decay_type": "x"}, "Global.ema_decay_type is 'x'.*threshold"),
         ({"log_norms": True}, {}, "log_norms is True; give text"),

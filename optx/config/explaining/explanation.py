@@ -125,14 +125,15 @@ def explain(
         >>> [stage["name"] for stage in optx.explain(tx).chain]
         ['optx.clip', 'optx.adamw']
     """
-    if isinstance(config, Value) and config.call and config.call.function is optimizer_of:
-        config, *length = config.call.args
+    call = config.call if isinstance(config, Value) else None
+    if call and call.function is optimizer_of:
+        config, *length = call.args
         epochs, step_each_epoch = epochs or length[0], step_each_epoch or length[1]
     if isinstance(config, optax.GradientTransformation):
         tx, run, reader = config, run_of(epochs, step_each_epoch), Reader(params)
         found = reader.rates  # It fills as the chain is read.
     else:
-        (tx, main), run = build(documents.read(config), epochs, step_each_epoch)
+        (tx, main), run = build(documents.read(config), epochs, step_each_epoch, bool(call))
         reader, found = Reader(params, as_config=True), {main.path: main.value} | run.rates
     size = None if params is None else _state_bytes(tx, params)
     count = sum(math.prod(np.shape(x)) for x in jax.tree.leaves(params) if is_inexact(x))

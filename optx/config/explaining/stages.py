@@ -14,6 +14,7 @@ from optx.base import masks, trees
 from optx.base.checks import ScalarOrSchedule
 from optx.base.types import Params
 from optx.base.values import Call, Value
+from optx.compat.arguments import checking_leaves
 from optx.config import documents, groups, names, optimizers
 from optx.config.build import build, optimizer_of
 from optx.config.paddleocr.schedules import Curve
@@ -22,7 +23,7 @@ from optx.model import matrices
 from optx.model.roles import Roles
 from optx.optimizers import adamw
 from optx.pieces.scaling import record_rate
-from optx.wrappers.grouping import DEFAULT, group_name
+from optx.wrappers.grouping import DEFAULT, assign, group_name
 
 Stage = dict[str, Data]
 
@@ -45,8 +46,8 @@ class Reader:
             return [{"name": f"{library}.{_kind(tx.update)} (arguments unknown)", "arguments": {}}]
         if call.function is optimizer_of:
             config, epochs, step_each_epoch = call.args
-            return self.chain(build(documents.read(config), epochs, step_each_epoch)[0].tx)
-        if call.function in (groups.without_frozen, optimizers.checking_keywords):
+            return self.chain(build(documents.read(config), epochs, step_each_epoch, True)[0].tx)
+        if call.function in (groups.without_frozen, optimizers.checking_keywords, checking_leaves):
             return self.chain(call.arguments["tx"])
         if call.function is record_rate:
             return []
@@ -118,9 +119,16 @@ class Reader:
         chosen = {group_name(key): tx for key, tx in transforms.items()}
         if default is None or isinstance(default, optax.GradientTransformation):
             chosen[DEFAULT] = default
+        paths, leaves, treedef = trees.flatten(self.params)
+        owners = (
+            [] if self.params is None else assign({group_name(k): k for k in transforms}, paths)
+        )
         found = []
         for name, tx in chosen.items():
-            own = None if self.params is None else groups.members(transforms, {name}, self.params)
+            members = (
+                x if owner == name else None for owner, x in zip(owners, leaves, strict=True)
+            )
+            own = None if self.params is None else treedef.unflatten(members)
             reader = dataclasses.replace(self, params=own, group=f"{self.group}{name}: ")
             group: Stage = {"pattern": name, "chain": tx and reader.chain(tx)}
             found.append(group if self.params is None else group | {"leaves": _paths(own)})
@@ -129,12 +137,10 @@ class Reader:
     def _note_rates(self, call: Call) -> None:
         for key, rate in call.arguments.items():
             if key in (*names.RATE_KEYS, "adam_learning_rate") and rate is not None:
-                label = (
-                    self.group + self._name(call) + ("" if key in names.RATE_KEYS else f".{key}")
-                )
-                self.rates[f"{label} ({len(self.rates) + 1})" if label in self.rates else label] = (
-                    rate
-                )
+                suffix = "" if key in names.RATE_KEYS else f".{key}"
+                label = f"{self.group}{self._name(call)}{suffix}"
+                label += f" ({len(self.rates) + 1})" if label in self.rates else ""
+                self.rates[label] = rate
 
 
 def _treatments(call: Call, params: Params) -> Stage:

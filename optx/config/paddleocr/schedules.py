@@ -82,10 +82,8 @@ def CyclicalCosine(
     run: Run, learning_rate: float, cycle: float, warmup_epoch: float = 0, last_epoch: int = -1
 ) -> Curve:
     """Half a cosine every `cycle` epochs."""
-    rate, period = (
-        _number("learning_rate", learning_rate),
-        round(run.steps(_number("cycle", cycle))),
-    )
+    rate = _number("learning_rate", learning_rate)
+    period = round(run.steps(_number("cycle", cycle)))
     if period < 1:
         raise ValueError(f"cycle is {cycle}, which rounds to no steps; give more epochs.")
 
