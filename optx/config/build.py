@@ -9,17 +9,7 @@ from optx.base import values
 from optx.base.checks import Schedule
 from optx.base.masks import Patterns
 from optx.base.values import Transformation
-from optx.config import (
-    calls,
-    dialects,
-    documents,
-    groups,
-    names,
-    optimizers,
-    rounding,
-    strays,
-    wrapping,
-)
+from optx.config import calls, dialects, documents, groups, names, optimizers, strays, wrapping
 from optx.config.documents import Config, Document
 from optx.config.optimizers import Built
 from optx.config.paddleocr import averaging
@@ -127,7 +117,7 @@ def build(
     for wrapper, entry in outer.items():
         tx = wrapping.wrapped(tx, wrapper, entry, run)
     if not (outer[wrappers.kahan] or outer[wrappers.stochastic_rounding]):
-        tx = rounding.checked(tx, run.optimizers, switch)
+        tx = wrapping.checking_halves(tx, switch, run)
     if any(frozen.values()):
         tx = groups.without_frozen(tx, frozen)
     return Built(tx, rate), run
@@ -163,11 +153,7 @@ def run_of(epochs: int | None, step_each_epoch: int | None, epoch_num: Entry | N
     """The checked length of training. A file's `epoch_num` stands in for `epochs`."""
     length = epoch_num or documents.copied(Entry("epochs", epochs))
     per_epoch = documents.copied(Entry("step_each_epoch", step_each_epoch))
-    run = Run(_count(length), _count(per_epoch))
-    if (run.epochs or 1) * (run.step_each_epoch or 1) >= 2**31:
-        raise per_epoch.refusal(f"with {run.epochs} epochs that overflows the 32-bit step count")
-    return run
-
-
-def _count(entry: Entry) -> int | None:
-    return None if entry.value is None else entry.whole(least=1)
+    n, each = (None if x.value is None else x.whole(least=1) for x in (length, per_epoch))
+    if (n or 1) * (each or 1) >= 2**31:
+        raise per_epoch.refusal(f"with {n} epochs that overflows the 32-bit step count")
+    return Run(n, each)

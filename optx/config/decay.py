@@ -44,17 +44,13 @@ def read(target: Target, section: Section, run: Run) -> tuple[Penalty | None, di
     given: dict[str, Data] = {}
     mask = _mask(target, section, run)
     if entry := section.take(*KEYS):
-        if is_regularizer:
-            is_l1, strength = _regularizer(entry, run)
-        else:
-            is_l1, strength = False, calls.schedule(entry, run)
-            if own is None and "weight_decay_rate" in target.parameters:
-                remedy = "write weight_decay_rate for its own decay, or regularizer for a penalty"
-                run.refuse_idle(entry, f"{target.name} has no such key; {remedy}")
+        both = _regularizer(entry, run) if is_regularizer else (False, calls.schedule(entry, run))
+        is_l1, strength = both
+        if not (own or is_regularizer) and "weight_decay_rate" in target.parameters:
+            remedy = "write weight_decay_rate for its own decay, or regularizer for a penalty"
+            run.refuse_idle(entry, f"{target.name} has no such key; {remedy}")
         if is_l1 and target.name == "paddleocr.AdamW":
-            raise entry.refusal(
-                "AdamW takes only L2 and CosineL2, as its decoupled decay; use Adam"
-            )
+            raise entry.refusal("AdamW takes only L2 and CosineL2, as its own decay; use Adam")
         if is_l1 or own is None:
             return Penalty(entry, is_l1, strength, mask and mask[1]), {}
         if callable(strength):

@@ -93,9 +93,8 @@ def clip(section: Section, run: Run) -> Transformation | None:
     if stacked := section.entries.get("stacked"):
         own.entries["stacked"] = stacked
         section.shared.add("stacked")
-    return calls.call(
-        names.own(pieces.clip_by_norm), own, run, {"max_norm": each.number("(0, inf]")}
-    )
+    given = {"max_norm": each.number("(0, inf]")}
+    return calls.call(names.own(pieces.clip_by_norm), own, run, given)
 
 
 def _stacks_only_if_cautious(target: Target, section: Section) -> bool:

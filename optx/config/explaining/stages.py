@@ -120,15 +120,12 @@ class Reader:
         if default is None or isinstance(default, optax.GradientTransformation):
             chosen[DEFAULT] = default
         paths, leaves, treedef = trees.flatten(self.params)
-        owners = (
-            [] if self.params is None else assign({group_name(k): k for k in transforms}, paths)
-        )
+        patterns = {group_name(key): key for key in transforms}
+        owners = [DEFAULT] if self.params is None else assign(patterns, paths)
         found = []
         for name, tx in chosen.items():
-            members = (
-                x if owner == name else None for owner, x in zip(owners, leaves, strict=True)
-            )
-            own = None if self.params is None else treedef.unflatten(members)
+            pairs = zip(owners, leaves, strict=True)
+            own = treedef.unflatten(leaf if owner == name else None for owner, leaf in pairs)
             reader = dataclasses.replace(self, params=own, group=f"{self.group}{name}: ")
             group: Stage = {"pattern": name, "chain": tx and reader.chain(tx)}
             found.append(group if self.params is None else group | {"leaves": _paths(own)})

@@ -4,9 +4,11 @@ A curve starts when the warm-up ends and still spans the whole run, so warm-up d
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,28 +20,28 @@ from optx.compat import curves
 from optx.config.sections import Run
 
 _POSITIVE = "(0, inf)"
+Shape: TypeAlias = Callable[[Array], ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Curve(Value):
     """A schedule: a straight warm-up from `start` to `peak`, then `shape` counting from 0."""
 
-    shape: Callable[[Array], ArrayLike]
+    shape: Shape
     peak: float
     in_steps: dict[str, object]
     """What the section's epochs came to."""
-    warmup: float = 0
-    start: float = 0.0
-    offset: float = 0
+    warmup: float
+    start: float
+    offset: float
 
     def __call__(self, step: ArrayLike) -> Array:
         t = jnp.asarray(step, float) + self.offset
         rate = jnp.full_like(t, self.shape(jnp.maximum(t - self.warmup, 0)))
         if not self.warmup:
             return rate
-        return jnp.where(
-            t < self.warmup, curves.linear(self.start, self.peak, t / self.warmup), rate
-        )
+        rising = curves.linear(self.start, self.peak, t / self.warmup)
+        return jnp.where(t < self.warmup, rising, rate)
 
 
 @schedule
@@ -54,7 +56,7 @@ def Cosine(run: Run, learning_rate: float, warmup_epoch: float = 0, last_epoch: 
     """Half a cosine down to 0 over the run, and up again after it."""
     rate, total = _number("learning_rate", learning_rate), run.total()
     warmup = _warmup(run, warmup_epoch)
-    return _curve(lambda s: _cosine(rate, 0, s, total), rate, warmup, last_epoch, decay_steps=total)
+    return _curve(_cosine(rate, 0, total), rate, warmup, last_epoch, decay_steps=total)
 
 
 @schedule
@@ -71,10 +73,8 @@ def LinearWarmupCosine(
     total, warmup = run.total(), checks.whole("warmup_steps", warmup_steps, least=0)
     if _number("start_lr", start_lr) >= rate and warmup:
         raise ValueError(f"start_lr is {start_lr}; give a rate below learning_rate, {rate}.")
-    curve = _curve(
-        lambda s: _cosine(rate, floor, s, total), rate, warmup, last_epoch, decay_steps=total
-    )
-    return dataclasses.replace(curve, start=start_lr)
+    shape = _cosine(rate, floor, total)
+    return _curve(shape, rate, warmup, last_epoch, start=start_lr, decay_steps=total)
 
 
 @schedule
@@ -86,11 +86,8 @@ def CyclicalCosine(
     period = round(run.steps(_number("cycle", cycle)))
     if period < 1:
         raise ValueError(f"cycle is {cycle}, which rounds to no steps; give more epochs.")
-
-    def shape(s: Array) -> Array:
-        return _cosine(rate, 0, s % float(period), period)
-
-    return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, cycle_steps=period)
+    fall, warmup = _cosine(rate, 0, period), _warmup(run, warmup_epoch)
+    return _curve(lambda s: fall(s % float(period)), rate, warmup, last_epoch, cycle_steps=period)
 
 
 @schedule
@@ -101,7 +98,7 @@ def TwoStepCosine(
     rate, total, first = _number("learning_rate", learning_rate), run.total(), run.steps(200.0)
 
     def shape(s: Array) -> Array:
-        return jnp.where(s <= first, _cosine(rate, 0, s, first), _cosine(rate, 0, s, total))
+        return jnp.where(s <= first, _cosine(rate, 0, first)(s), _cosine(rate, 0, total)(s))
 
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, decay_steps=[first, total])
 
@@ -118,10 +115,7 @@ def Linear(
     """Down to `end_lr` as the share of the run that is left, to the `power`."""
     rate, floor = _number("learning_rate", learning_rate), _number("end_lr", end_lr)
     degree, total = _number("power", power, _POSITIVE), run.total()
-
-    def shape(s: Array) -> Array:
-        return curves.polynomial(rate, floor, s, total, degree)
-
+    shape = functools.partial(curves.polynomial, rate, floor, total=total, degree=degree)
     return _curve(shape, rate, _warmup(run, warmup_epoch), last_epoch, decay_steps=total)
 
 
@@ -147,10 +141,7 @@ def Piecewise(
             f"values is {values}, too {'few' if len(rates) <= len(marks) else 'many'} for the "
             f"{len(marks)} decay_epochs {decay_epochs}; give {len(marks) + 1} values."
         )
-
-    def shape(s: Array) -> Array:
-        return curves.level(s, list(map(float, marks)), rates)
-
+    shape = functools.partial(curves.level, marks=list(map(float, marks)), levels=rates)
     return _curve(shape, rates[0], _warmup(run, warmup_epoch), last_epoch, boundary_steps=marks)
 
 
@@ -239,12 +230,8 @@ def CosineL2(
     start, end = _number("factor", factor), _number("end_factor", end_factor)
     total, warmup = run.total(), _warmup(run, warmup_epoch)
     length = max(1, total - warmup)
-
-    def shape(s: Array) -> Array:
-        return _cosine(start, end, jnp.minimum(s, length), length)
-
-    curve = _curve(shape, start, warmup, decay_steps=length)
-    return dataclasses.replace(curve, start=start)
+    fall = _cosine(start, end, length)
+    return _curve(lambda s: fall(s.clip(max=length)), start, warmup, -1, start, decay_steps=length)
 
 
 SCHEDULES = (
@@ -264,23 +251,20 @@ REGULARIZERS = (L1, L2, CosineL2)
 
 
 def _curve(
-    shape: Callable[[Array], ArrayLike],
-    peak: float,
-    warmup: int,
-    last_epoch: int = -1,
-    **in_steps: object,
+    shape: Shape, peak: float, warmup: int, last_epoch: int, start: float = 0.0, **in_steps: object
 ) -> Curve:
     offset = checks.whole("last_epoch", last_epoch, least=-1) + 1.0
-    return Curve(shape, peak, {"warmup_steps": warmup, **in_steps}, float(warmup), offset=offset)
+    return Curve(shape, peak, {"warmup_steps": warmup, **in_steps}, float(warmup), start, offset)
 
 
 def _warmup(run: Run, warmup_epoch: float) -> int:
     return round(run.steps(_number("warmup_epoch", warmup_epoch)))
 
 
-def _cosine(start: float, end: float, step: Array, length: float) -> Array:
+def _cosine(start: float, end: float, length: float) -> Shape:
     # Counting the steps that are left keeps float32 accurate where the rate is small.
-    return end + (start - end) * jnp.sin(jnp.pi / 2 * (float(length) - step) / float(length)) ** 2
+    n = float(length)
+    return lambda step: end + (start - end) * jnp.sin(jnp.pi / 2 * (n - step) / n) ** 2
 
 
 def _number(name: str, value: float, interval: str = "[0, inf)") -> float:
