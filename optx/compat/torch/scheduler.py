@@ -77,7 +77,7 @@ def cycled(lr: object, momentum: T) -> Schedule | T:
 
 def wrapped_in(lr: ScalarOrSchedule) -> list[Scheduler]:
     """The schedulers that a plain function calls, and whose base rate and momentum it hides."""
-    if isinstance(lr, Scheduler) or not callable(lr):
+    if isinstance(lr, Value) or not callable(lr):
         return []
     token = _called.set([])
     try:
