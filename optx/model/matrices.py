@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -82,17 +82,9 @@ def views(
     return list(map(_view, roles_of(params, stacked=stacked, matrices=matrices, others=others)))
 
 
-def describe(
-    params: Params,
-    *,
-    stacked: Stacked | None = None,
-    matrices: Overrides | None = None,
-    others: bool = True,
-) -> list[str | None]:
+def describe(params: Params, **arguments: Any) -> list[str | None]:
     """In words, what `views` makes of each leaf; None for a leaf that isn't trained."""
-    roles = roles_of(params, stacked=stacked, matrices=matrices, others=others)
-    leaves = trees.flatten(params).leaves
-    pairs = zip(roles, leaves, strict=True)
+    pairs = zip(roles_of(params, **arguments), trees.flatten(params).leaves, strict=True)
     return [_in_words(role, np.shape(x)) if role else None for role, x in pairs]
 
 
@@ -124,13 +116,9 @@ def roles_of(
     layers = stacks.layer_axes(stacked, params)
     shapes = [np.shape(x) if is_inexact(x) else None for x in leaves]
     if isinstance(matrices, Roles):
-        read = zip(
-            stacks.looked_up("matrices", matrices, params), paths, shapes, layers, strict=True
-        )
-        return [
-            role and _as_read(role, path, shape or (), axis, others)
-            for role, path, shape, axis in read
-        ]
+        found = stacks.looked_up("matrices", matrices, params)
+        read = zip(found, paths, shapes, layers, strict=True)
+        return [x and _as_read(x, path, shape or (), axis, others) for x, path, shape, axis in read]
 
     masked, overrides = trees.masked_paths(params), dict(checked_overrides(matrices))
     keys = masks.first_match("matrices", {key: key for key in overrides}, paths + masked)
@@ -168,9 +156,8 @@ def _without(shape: Shape, axis: int | None) -> Shape:
 def _with_layers(role: Role, axis: int | None) -> Role:
     if axis is None or not (role.axes or role.kind == "hidden"):
         return dataclasses.replace(role, layers=axis)
-    return dataclasses.replace(
-        role, axes=(*role.axes[:axis], STACK, *role.axes[axis:]), layers=axis
-    )
+    axes = (*role.axes[:axis], STACK, *role.axes[axis:])
+    return dataclasses.replace(role, axes=axes, layers=axis)
 
 
 def _owners(tree: Tree) -> list[str]:
@@ -231,7 +218,6 @@ def _no_matrix(leaf: Leaf, named: Role, choice: str, model: Model, others: bool)
 
 def _matrix(leaf: Leaf, named: Role, choice: Choice, model: Model) -> Role:
     shape = leaf.shape or ()
-    where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
     words, parts = choice if isinstance(choice, tuple) else ("matrix", choice)
     if isinstance(parts, str):
         words, parts = parts, 1
@@ -245,7 +231,7 @@ def _matrix(leaf: Leaf, named: Role, choice: Choice, model: Model) -> Role:
         axes = named_axes.of_fused(leaf, model, found, parts)
     if len(axes) != len(shape):
         raise ValueError(
-            f"matrices gives {choice!r} for {where}, which has the shape {shape}; give one word "
+            f"matrices gives {choice!r} for {leaf}, which has the shape {shape}; give one word "
             "for each axis."
         )
     if parts == 1:
@@ -253,7 +239,7 @@ def _matrix(leaf: Leaf, named: Role, choice: Choice, model: Model) -> Role:
     outputs = shape[axes.index(OUT)] if shape else 0
     if not outputs or outputs % parts:
         raise ValueError(
-            f"matrices splits {where} in {parts}, which doesn't divide the outputs of its shape "
+            f"matrices splits {leaf} in {parts}, which doesn't divide the outputs of its shape "
             f"{shape}; pass a number that does."
         )
     return Role("hidden", axes, (outputs // parts,) * parts)

@@ -81,7 +81,10 @@ class Transfer:
         paths, leaves, _ = trees.flatten_with_masked(params)
         for path, x in zip(paths, leaves, strict=True):
             if is_inexact(x) and path not in self.tuned_on:
-                raise ValueError(f"tuned_on has no leaf {trees.show(path)}. {_SAME_DEPTH}")
+                raise ValueError(
+                    f"tuned_on has no leaf {trees.show(path)}. {_SAME_DEPTH} Nearest paths: "
+                    f"{trees.nearest(path, self.tuned_on)}."
+                )
         known = set(paths)
         for path, shape in self.tuned_on.items():
             modules = ("/".join(path.split("/")[:length]) for length in range(path.count("/") + 2))

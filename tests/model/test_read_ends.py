@@ -136,6 +136,7 @@ def test_an_inner_step_of_learning():
         (gelu, hidden(16, 64)),
         (relu, hidden(16, 8)),
         (relu, unsure(16, 4)),
+        (relu, unsure(16, 100)),
         (lambda y: y, unsure(16, 8)),
         (lambda y: y, unsure(16, 16)),
         (lambda y: y, head(16, 50)),
@@ -252,3 +253,64 @@ def test_tables_that_meet_no_layer():
         return (u[users] * v[items]).sum(-1) + bias[items]
 
     check(model, IDS, IDS, u=table(50, 8), v=table(40, 8), bias=((40,), "vector"))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: (x > 0).astype(float) @ w,
+        lambda x, w: jnp.where(x > 0, 1.0, -1.0) @ w,
+        lambda x, w: (x.astype(jnp.int8) @ w.astype(jnp.int8)) * 0.1,
+    ],
+)
+def test_spikes_and_integers_between_layers(layer):
+    model = lambda x, a, b, c: layer(layer(x @ a, b), c)  # noqa: E731
+    check(model, X, a=hidden(12, 16), b=hidden(16, 32), c=head(32, 3))
+
+
+def test_a_head_that_is_averaged_over_a_graph():
+    def model(x, edges, a, b):
+        return softmax(edges @ (relu(edges @ (x @ a)) @ b))
+
+    check(model, floats(30, 12), floats(30, 30), a=hidden(12, 16), b=head(16, 7))
+
+
+def test_one_output_under_spectral_normalization():
+    def model(x, u, a, b):
+        v = u @ b.T
+        return relu(x @ a) @ (b / (v @ b @ u.T)[0, 0])
+
+    check(model, X, floats(1, 1), a=hidden(12, 16), b=head(16, 1))
+
+
+def test_the_scores_of_additive_attention_are_no_head():
+    def model(x, a, q, k, v, b):
+        x = relu(x @ a)
+        return softmax(jnp.tanh((x @ q)[:, None] + x @ k) @ v) @ x @ b
+
+    scores = {"q": hidden(16, 8), "k": hidden(16, 8), "v": ((8,), "vector")}
+    check(model, X, a=hidden(12, 16), b=head(16, 3), **scores)
+
+
+def test_a_sparse_code_is_no_head():
+    def model(x, a, rows):
+        values, ids = lax.top_k(x @ a, 4)
+        return jnp.einsum("bk,bkd->bd", values, rows[ids])
+
+    check(model, X, a=unsure(12, 64), rows=table(64, 12))
+
+
+def test_a_gain_in_an_ensemble_and_in_a_derivative():
+    def member(x, a, gain, b):
+        x = x @ a
+        return relu(x * (lax.rsqrt((x**2).mean(-1, keepdims=True)) * gain)) @ b
+
+    def forces(x, **weights):
+        return jax.value_and_grad(lambda x: member(x, **weights).sum())(x)
+
+    def ensemble(x, **weights):
+        return jax.vmap(lambda weights: member(x, **weights))(weights)
+
+    check(forces, X, a=hidden(12, 16), gain=((16,), "vector"), b=head(16, 1))
+    a, b = ((3, 12, 16), "hidden stack in out"), ((3, 16, 1), "head stack in out")
+    check(ensemble, X, a=a, gain=((3, 16), "vector"), b=b)

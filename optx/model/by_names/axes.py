@@ -3,7 +3,6 @@
 import re
 from typing import TypeAlias
 
-from optx.base import trees
 from optx.model.by_names.leaves import (
     CONVOLUTION,
     FUSED,
@@ -26,8 +25,7 @@ _INTO_THE_WIDTH = OUT_OF_HEADS | {"down", "vec"}
 
 def question(leaf: Leaf) -> str:
     """What is open about a leaf for which `axes_of` gives None."""
-    where = f"{'each layer of ' if leaf.stacked else ''}{trees.show(leaf.path)}"
-    return f"which matrices are in {where}, of shape {leaf.shape}"
+    return f"which matrices are in {leaf}, of shape {leaf.shape}"
 
 
 def axes_of(leaf: Leaf, model: Model) -> Axes | None:
@@ -66,13 +64,15 @@ def _is_torch_like(leaf: Leaf) -> bool:
 
 
 def _matrix(leaf: Leaf, model: Model) -> Axes:
-    """The order of the last two axes: by the bias, by the model's width, or else by convention."""
+    """The order of the last two axes: by the bias, by the other layers, or else by convention."""
     first, last = (leaf.shape or ())[-2:]
-    bias, widths = model.bias_shape(leaf), model.table_widths
+    bias, widths = model.bias_shape(leaf), {width for _, width in model.table_shapes}
     outputs_first = _is_torch_like(leaf)
     has_direction = not leaf.is_kernel and leaf.label & (_FROM_THE_WIDTH | _INTO_THE_WIDTH)
     if first != last and bias in ((first,), (last,)):
         outputs_first = bias == (first,)
+    elif leaf.name != "kernel" and not leaf.owner and len(chained := model.chained_axes(leaf)) == 1:
+        outputs_first = chained == {0}
     elif has_direction and (first in widths) != (last in widths):
         outputs_first = (last in widths) == bool(leaf.label & _FROM_THE_WIDTH)
     return (OUT, IN) if outputs_first else (IN, OUT)
@@ -86,7 +86,8 @@ def _convolution(leaf: Leaf, outputs: int | None = None) -> Axes | None:
     fitting = [axis for axis in (usual, swapped) if outputs in (None, shape[axis])]
     window = [size for axis, size in enumerate(shape) if axis not in (usual, swapped)]
     # torch, Keras and Haiku swap the channels of a transposed convolution; Flax and Equinox don't.
-    is_transposed = leaf.label & {"transpose", "deconv", "upconv"} and not leaf.owner
+    enlarges = leaf.label & {"up", "upsample", "upscale"} and window[0] % 2 == 0
+    is_transposed = (enlarges or leaf.label & {"transpose", "deconv", "upconv"}) and not leaf.owner
     may_be_swapped = is_transposed and (_is_torch_like(leaf) or "_transpose" in leaf.path)
     may_be_reversed = not outputs and max(window) > max(shape[usual], shape[swapped])
     if not fitting or (len(fitting) > 1 and may_be_swapped) or may_be_reversed:
@@ -183,7 +184,7 @@ def _by_the_width(leaf: Leaf, model: Model) -> Axes | None:
 def _width_around(leaf: Leaf, model: Model) -> int | None:
     """The size of the norms of the block that holds `leaf`, which also show that it is no stack."""
     own = model.inside(leaf.module)
-    block = model.inside(leaf.module[:-1]) if len(leaf.module) > 1 or not model.table_widths else []
+    block = model.inside(leaf.module[:-1]) if len(leaf.module) > 1 or not model.table_shapes else []
     for leaves in [x for x in block if x not in own], own:  # Its own norms may be of each head.
         gains = {(x.shape or (), x.stacked) for x in leaves if x.is_gain and x.shape}
         if any(len(shape) > 1 or stacked != leaf.stacked for shape, stacked in gains):

@@ -1,10 +1,20 @@
 """Find a model's output layers: by name, by a table's length, or as the layers that feed none."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from optx.model.by_names.leaves import FUSED, HEAD, INTO_HEADS, PROJECTION, Model, Names, words
+from optx.model.by_names.leaves import (
+    FUSED,
+    HEAD,
+    INTO_HEADS,
+    LONG_TABLE,
+    PROJECTION,
+    Model,
+    Names,
+    words,
+)
 from optx.model.by_names.network import Layer, Network, is_chain
 from optx.model.roles import Role
 
@@ -42,7 +52,8 @@ def find(model: Model, roles: Mapping[str, Role]) -> Heads:
         return Heads(plain, [x for x in dense if x not in plain])
     if ends:
         return Heads(ends) if len(ends) == 1 else Heads(doubtful=ends)
-    return _end_of_a_loop(net)
+    heads = _end_of_a_loop(net)
+    return heads if any(heads) else Heads(doubtful=_hidden_ends(net))
 
 
 def _is_named(layer: Layer, net: Network) -> bool:
@@ -68,7 +79,7 @@ def _is_named(layer: Layer, net: Network) -> bool:
 
 
 def _is_attached(end: Layer, net: Network) -> bool:
-    return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > 8 * end.inputs)
+    return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > LONG_TABLE * end.inputs)
 
 
 def _may_be_table(end: Layer, net: Network) -> bool:
@@ -130,13 +141,26 @@ def _end_of_a_loop(net: Network) -> Heads:
     orders = [order for order in (layers, layers[::-1]) if is_chain(order)]
     if orders:
         last = orders[0][-1]
-        if not net.may_have_bias(last) and (last.inputs == last.outputs or not last.leaf.label):
+        is_anonymous = not last.leaf.label and len(layers) < max(3, len(net.model.arrays))
+        if not net.may_have_bias(last) and (last.inputs == last.outputs or is_anonymous):
             return Heads()  # Just some arrays.
         return Heads(doubtful=layers) if len(orders) > 1 and last.widens else Heads([last])
     ends = [x for first, *_, x in net.chains if x.outputs not in (x.inputs, first.inputs)]
     ends = [x for x in ends if x in net.free]
     decoders = [x for x in ends if "decoder" in words(x.leaf.path)]
+    decoders = decoders or [x for x in net.free if x.leaf.label - {"w"} in ({"decoder"}, {"dec"})]
     return Heads(decoders) if len(decoders) == 1 else Heads(doubtful=ends)
+
+
+def _hidden_ends(net: Network) -> list[Layer]:
+    """In a model that shows no head, the layers that may be its ends although their sizes fit."""
+    for x in net.free:
+        if around := net.around_the_data(x):
+            return around
+    # A pointwise convolution may widen into each pixel's classes, which come in any number.
+    pointwise = (x for x in net.free if math.prod(x.leaf.shape or ()) == x.inputs * x.outputs)
+    odd = (x for x in pointwise if x.convolution and x.outputs % x.inputs and net.has_source(x))
+    return [x for x in odd if not any(x.fits(y) for y in net.layers)]
 
 
 def _is_numbered(names: Names) -> bool:

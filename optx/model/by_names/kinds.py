@@ -8,6 +8,7 @@ from optx.model.by_names.leaves import (
     FUSED,
     HEAD,
     INTO_HEADS,
+    LONG_TABLE,
     OUT_OF_HEADS,
     PROJECTION,
     TABLE,
@@ -19,7 +20,7 @@ from optx.model.roles import Role
 from optx.model.views import IN, OUT
 
 _TOKENS = {"pos", "position", "positions", "positional", "posemb", "cls", "token", "tokens", "tok"}
-_TOKENS |= {"codebook", "latents", "relpos"}
+_TOKENS |= {"codebook", "latents", "relpos", "prompt", "prompts", "prefix"}
 _MAP = {"weight", "weights", "kernel", "matrix", "einsum", "lora", "router", "hidden", "ffn", "u"}
 _MAP |= {"up", "down", "gate", "gating"} | PROJECTION | CONVOLUTION | FUSED | OUT_OF_HEADS | HEAD
 _SHORT_WINDOW = 8  # No layer has so few features, but a causal convolution has so few taps.
@@ -46,6 +47,8 @@ def named_role(leaf: Leaf, model: Model) -> Role | None:
         return Role("head")
     if _is_table(leaf) and not label & PROJECTION:
         return Role("embedding")
+    if not leaf.is_kernel and _says_map(leaf, model) and (axes := _onto_a_vocabulary(leaf, model)):
+        return Role("head", axes)
     if "log" in words(leaf.name):
         return Role("other", reason="a table of logarithms")
     if shape is not None and sum(size != 1 for size in shape) < 2:
@@ -71,6 +74,16 @@ def _is_table(leaf: Leaf) -> bool:
     return not leaf.is_kernel and not leaf.label & _MAP and bool(words(leaf.path) & TABLE)
 
 
+def _onto_a_vocabulary(leaf: Leaf, model: Model) -> tuple[str, str] | None:
+    """The axes of an array that has a table's sizes, where no layer could take its outputs."""
+    for rows, width in model.table_shapes:
+        if rows != width and leaf.shape in ((rows, width), (width, rows)):
+            is_only_one = sum(rows in shape for shape in model.arrays.values()) == 2
+            if is_only_one:
+                return (OUT, IN) if leaf.shape == (rows, width) else (IN, OUT)
+    return None
+
+
 def is_depthwise(leaf: Leaf, axes: Sequence[str]) -> bool:
     """Whether it is a convolution in which each output reads one channel.
 
@@ -86,12 +99,18 @@ def is_linear_map(leaf: Leaf, model: Model) -> bool:
     """Whether a leaf that is nothing else by its name can be taken for a matrix.
 
     An array with an unknown name is one only where all are alike: not among a framework's layers,
-    and not where it has many rows as wide as a named matrix's inputs.
+    and not where it has many rows that could be a named matrix's inputs. Nor is it among nothing
+    but long tables of one width, as a recommender's users and items are.
     """
-    if len(leaf.shape or ()) > 2 or _says_map(leaf, model):
+    if len(leaf.shape or ()) > 2 or leaf.is_kernel:
         return True
     rows, columns = leaf.shape or ()
-    takers = (x for x in model.leaves if x.shape and len(x.shape) == 2 and x.shape[0] == columns)
+    shapes = model.arrays.values()
+    if len(shapes) > 1 and all(n == columns and m > LONG_TABLE * n for m, n in shapes):
+        return False
+    if _says_map(leaf, model):
+        return True
+    takers = (x for x, (m, _) in model.arrays.items() if columns and m % columns == 0)
     looks_like_table = rows > 2 * columns and any(_says_map(x, model) for x in takers)
     return not (model.has_layers or looks_like_table)
 

@@ -3,10 +3,13 @@
 import collections
 import dataclasses
 import functools
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from optx.base import trees
 from optx.model.roles import Shape
 
 Names: TypeAlias = tuple[str, ...]
@@ -20,6 +23,7 @@ PROJECTION = frozenset({"proj", "projection", "linear", "dense", "fc", "mlp", "m
 PROJECTION |= {"project", "mix", "mixer", "mixing"}
 TABLE = frozenset({"embedding", "embeddings", "embed", "embedder", "emb", "wte", "wpe"})
 TABLE |= {"table", "tables"}
+LONG_TABLE = 8  # Layers seldom narrow or widen by more than this factor.
 _ATTENTION = frozenset({"attention", "attn", "mha", "multihead"})
 _NORM = frozenset({"norm", "layernorm", "rmsnorm", "batchnorm", "groupnorm", "ln", "bn"})
 _GAIN = frozenset({"scale", "gain", "gamma", "beta"})
@@ -51,6 +55,9 @@ class Leaf:
     stacked: bool
     owner: str
 
+    def __str__(self) -> str:
+        return "each layer of " * self.stacked + trees.show(self.path)
+
     @property
     def name(self) -> str:
         return self.names[-1]
@@ -73,6 +80,16 @@ class Leaf:
         """The words of the layer's name, or of its list's if it has only a number."""
         return next(filter(None, map(words, reversed(self.layer))), frozenset())
 
+    @functools.cached_property
+    def unnumbered(self) -> str:
+        """The path without its numbers, which Keras and Haiku leave off the first of a kind."""
+        return re.sub(r"_?\d+", "", self.path)
+
+    @property
+    def order(self) -> Names:
+        """A key that sorts Dense_10 after Dense_9."""
+        return tuple(re.sub(r"\d+", lambda number: number[0].zfill(9), x) for x in self.names)
+
     @property
     def is_gain(self) -> bool:
         return bool((self.label | words(self.owner)) & _NORM or words(self.name) & _GAIN)
@@ -84,18 +101,28 @@ class Leaf:
 
 
 class Model:
-    """The leaves of a model, and ways to find a leaf's neighbours."""
+    """The leaves of a model, and ways to find their neighbours. `arrays` has those of rank 2."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         # A flat dict may have torch's dotted names.
         paths = [tuple(re.split("[/.]", x.path.removeprefix("params/"))) for x in entries]
-        sizes = collections.Counter(names[:-1] for names in paths)
+        held: dict[Names, dict[str, Shape]] = collections.defaultdict(dict)
+        for names, entry in zip(paths, entries, strict=True):
+            held[names[:-1]][names[-1]] = entry.shape or ()
 
-        def unboxed(names: Names) -> Names:  # Such as Haliax's named arrays.
-            is_box = names[-1] in ("0", "array") and len(names) > 1 and sizes[names[:-1]] == 1
-            return names[:-1] if is_box else names
+        def renamed(names: Names) -> Names:
+            holder, shapes = names[:-1], held[names[:-1]]
+            if holder and list(shapes) in (["0"], ["array"]):  # Such as Haliax's named arrays.
+                return holder
+            if holder and list(shapes) == ["0", "1"] and _is_layer(*shapes.values()):
+                return (*holder, "wb"[int(names[-1])])
+            return names
 
-        self.leaves = [Leaf(unboxed(names), *x) for names, x in zip(paths, entries, strict=True)]
+        self.leaves = [Leaf(renamed(names), *x) for names, x in zip(paths, entries, strict=True)]
+        self.arrays = {x: x.shape for x in self.leaves if x.shape and len(x.shape) == 2}
+        self._series: dict[str, list[Shape]] = collections.defaultdict(list)
+        for leaf in sorted(self.arrays, key=lambda x: x.order):
+            self._series[leaf.unnumbered].append(self.arrays[leaf])
         self._by_names = {leaf.names: leaf for leaf in self.leaves}
         self._inside: dict[Names, list[Leaf]] = collections.defaultdict(list)
         for leaf in self.leaves:
@@ -110,14 +137,19 @@ class Model:
         """The other leaves with known shapes that have the same module."""
         return [x for x in self.inside(leaf.module) if x.module == leaf.module and x != leaf]
 
+    def chained_axes(self, leaf: Leaf) -> set[int]:
+        """The axes that could be the outputs, if arrays numbered like `leaf` feed each other."""
+        pairs = list(itertools.pairwise(self._series[leaf.unnumbered]))
+        return {i for i in (0, 1) if all(a[i] == b[1 - i] for a, b in pairs)}
+
     def sibling(self, leaf: Leaf, name: str) -> Leaf | None:
         return self._by_names.get((*leaf.names[:-1], name))
 
     def bias(self, leaf: Leaf) -> Leaf | None:
         """The bias of the layer whose matrix is `leaf`."""
-        if leaf.name == "w":
-            return self.sibling(leaf, "b")
-        return self.sibling(leaf, "bias") if leaf.is_kernel else None
+        if leaf.name in ("kernel", "weight"):
+            return self.sibling(leaf, "bias")
+        return self.sibling(leaf, "b" + leaf.name[1:]) if leaf.name[:1] in ("w", "W") else None
 
     def bias_shape(self, leaf: Leaf) -> Shape:
         bias = self.bias(leaf)
@@ -129,9 +161,14 @@ class Model:
         return any(x.is_kernel and x.layer and (x.name != "w" or self.bias(x)) for x in self.leaves)
 
     @functools.cached_property
-    def table_widths(self) -> set[int]:
-        named = (x for x in self.leaves if x.label & TABLE and not x.label & PROJECTION)
-        return {x.shape[-1] for x in named if x.shape and len(x.shape) == 2}
+    def table_shapes(self) -> set[Shape]:
+        return {y for x, y in self.arrays.items() if x.label & TABLE and not x.label & PROJECTION}
+
+
+def _is_layer(first: Shape, second: Shape) -> bool:
+    """Whether a pair of arrays is a matrix and its bias."""
+    size = math.prod(second)
+    return len(first) > 1 and size in second and size in first and first != second
 
 
 @functools.cache

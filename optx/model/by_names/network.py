@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from optx.model.by_names.leaves import Leaf, Model, Names, words
 from optx.model.roles import Role
 from optx.model.views import IN, OUT, STACK
 
-_INNER = {"up", "gate", "gating", "router", "hidden", "expert", "experts", "moe", "lora"}
+_INNER = {"up", "gate", "gating", "router", "expert", "experts", "moe", "lora"}
 _INNER |= {"modulation", "film", "lstm", "gru", "rnn", "cell", "recurrent"}
 _COLORS = 4  # The most channels that an image has.
 
@@ -57,9 +56,11 @@ class Network:
         self.model, self.has_table = model, bool(tables)
         self.tables = [x.shape for x in tables if x.shape and 0 not in x.shape]
         self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
-        seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=_order)
+        seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=lambda x: x.order)
         self.layers = [_layer(x, roles[x.path]) for x in seen]
-        self._shapes = collections.Counter(x.shape for x in model.leaves)
+        self._vectors = collections.Counter(
+            math.prod(x.shape) for x in model.leaves if x.shape and math.prod(x.shape) in x.shape
+        )
         self._outputs = collections.Counter(x.outputs for x in self.layers)
 
         # A module that holds everything is the model, whatever its name.
@@ -68,7 +69,7 @@ class Network:
         self._series: dict[str, list[Layer]] = collections.defaultdict(list)
         modules = collections.defaultdict(list)
         for x in self.layers:
-            self._series[_unnumbered(x.leaf)].append(x)
+            self._series[x.leaf.unnumbered].append(x)
             modules[x.leaf.module].append(x)
         self.chains = [x for x in modules.values() if is_chain(x)]
         plain = (x for x in self.layers if x.convolution or len(x.leaf.shape or ()) == 2)
@@ -80,7 +81,7 @@ class Network:
 
     def series(self, layer: Layer) -> list[Layer]:
         """The layers whose paths differ from its own only in their numbers, in order."""
-        return self._series[_unnumbered(layer.leaf)]
+        return self._series[layer.leaf.unnumbered]
 
     def repeats(self, layer: Layer) -> bool:
         """Whether several blocks have this layer."""
@@ -92,21 +93,38 @@ class Network:
 
     def may_have_bias(self, layer: Layer) -> bool:
         """Whether there is a vector for each layer with as many outputs."""
-        return self._shapes[layer.outputs,] >= self._outputs[layer.outputs]
+        return self._vectors[layer.outputs] >= self._outputs[layer.outputs]
 
     def has_source(self, layer: Layer) -> bool:
         """Whether another layer has just as many outputs as it has inputs."""
         return self._outputs[layer.inputs] > (layer.inputs == layer.outputs)
 
     def is_fed(self, layer: Layer) -> bool:
-        """Whether its inputs could be some outputs, flattened, or cut as a recurrent cell's are."""
-        joined = (x.outputs for x in self.layers if x != layer and x.convolution)
-        cut = (x.outputs for x in self.layers if x != layer and self._is_inner(x))
+        """Whether its inputs could be some outputs: joined, flattened, or cut as a cell's are."""
+        others = [x for x in self.layers if x != layer]
+        joined = (x.outputs for x in others if x.convolution or self._is_inner(x))
+        cut = (x.outputs for x in others if self._is_inner(x))
         return (
             self.has_source(layer)
             or any(layer.inputs % n == 0 for n in [*joined, *(x[-1] for x in self.tables)])
             or any(n % layer.inputs == 0 for n in cut)
         )
+
+    def around_the_data(self, layer: Layer) -> list[Layer]:
+        """`layer` and those that it fits, if it may give back the size of the data that they take.
+
+        Widening and narrowing again is rather a block's work, unless the blocks are elsewhere.
+        """
+        data, width = layer.outputs, layer.inputs
+        takers = [x for x in self.layers if x.inputs == data]
+        body = [x for x in self.layers if x.inputs == width and x != layer]
+        is_only_source = self._outputs[data] == 1 and all(x[-1] != data for x in self.tables)
+        has_blocks = any(x.widens for x in body) and not self.has_table
+        has_stem = any(x.convolution and not self.has_source(x) for x in self.layers)
+        fits = is_only_source and takers and body and not has_stem
+        if fits and (data < width or (data > width and has_blocks)):
+            return [x for x in self.free if x == layer or x in takers]
+        return []
 
     def loose_ends(self) -> list[Layer]:
         """The layers that could be heads, and whose outputs fit no other layer's inputs."""
@@ -137,12 +155,14 @@ class Network:
 
     def _is_inner(self, layer: Layer) -> bool:
         names = "/".join(layer.leaf.names[self._top :])
-        return layer.leaf.in_attention or bool(words(names) & _INNER)
+        # Some perceptrons call all their layers hidden, the last one too.
+        inner = _INNER if self.ends_chain(layer) else _INNER | {"hidden"}
+        return layer.leaf.in_attention or bool(words(names) & inner)
 
 
 def is_chain(layers: Sequence[Layer]) -> bool:
     """Whether they are numbered dense layers, each of which takes the outputs of the one before."""
-    alike = len({_unnumbered(x.leaf) for x in layers}) == 1
+    alike = len({x.leaf.unnumbered for x in layers}) == 1
     in_order = all(a.outputs == b.inputs for a, b in itertools.pairwise(layers))
     return len(layers) > 1 and alike and in_order and not any(x.convolution for x in layers)
 
@@ -157,16 +177,6 @@ def _layer(leaf: Leaf, role: Role) -> Layer:
 
 
 def _may_come_after(other: Leaf, leaf: Leaf) -> bool:
-    if _unnumbered(other) == _unnumbered(leaf):
-        return _order(other) > _order(leaf)
+    if other.unnumbered == leaf.unnumbered:
+        return other.order > leaf.order
     return len(other.layer) <= len(leaf.layer)
-
-
-def _unnumbered(leaf: Leaf) -> str:
-    """The path without its numbers, which Keras and Haiku leave off the first of a kind."""
-    return re.sub(r"_?\d+", "", leaf.path)
-
-
-def _order(leaf: Leaf) -> Names:
-    """A key that sorts Dense_10 after Dense_9."""
-    return tuple(re.sub(r"\d+", lambda number: number[0].zfill(9), name) for name in leaf.names)

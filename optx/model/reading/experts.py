@@ -52,9 +52,8 @@ class Experts:
         if len(places) < 2 or (side == IN and not self._flow.is_activation(data)):
             return False
         is_merging = side == OUT and self._flow.latest[data] & self._signs.softmaxed
-        return bool(is_merging) or self._plain.isdisjoint(
-            self._dimensions.all_of(use.weight, places)
-        )
+        dimensions = self._dimensions.all_of(use.weight, places)
+        return bool(is_merging) or self._plain.isdisjoint(dimensions)
 
     def packed(self, use: Use, side: str) -> tuple[int, bool] | None:
         """How many experts share the only axis on that side, and whether each is one block."""

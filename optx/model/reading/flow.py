@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from optx.model.reading.graph import Node, Value
+from optx.model.reading.graph import CHOICES, Node, Value
 
 Sources: TypeAlias = int
 
@@ -47,13 +47,16 @@ class Source:
     inputs: int = 0
     outputs: int = 0
 
+    def is_in(self, sources: Sources) -> bool:
+        return bool(self.bit & sources)
+
 
 class Flow:
     """The sources of every value.
 
     Attributes:
         upstream: All the sources that a value depends on.
-        latest: Those that reach it through floats, with no layer in between.
+        latest: Those that reach it with no layer in between, and not as ids.
         kinds: All the sources of each kind.
     """
 
@@ -69,7 +72,8 @@ class Flow:
         for x in node.inputs:
             upstream, latest = upstream | self.upstream[x], latest | self.latest[x]
         for y in node.outputs:
-            self.upstream[y], self.latest[y] = upstream, latest if y.is_float else 0
+            is_index = node.op in CHOICES and not y.is_float
+            self.upstream[y], self.latest[y] = upstream, 0 if is_index else latest
 
     def add(self, kind: str, outputs: Sequence[Value], *, replaces: bool = False) -> Source:
         """A new source of `outputs`, which joins their latest ones or `replaces` them."""
@@ -78,7 +82,7 @@ class Flow:
         self.kinds[kind] |= source.bit
         for y in outputs:
             self.upstream[y] |= source.bit
-            if y.is_float:
+            if y.is_float or kind not in (INPUT, COUNTER):
                 self.latest[y] = source.bit | (0 if replaces else self.latest[y])
         return source
 

@@ -21,6 +21,7 @@ COPIES = names(
     "reduce_precision reshard sharding_constraint stop_gradient"
 )
 MOVES = COPIES | names("broadcast_in_dim reshape scan_in squeeze transpose")
+CHOICES = names("approx_top_k argmax argmin sort top_k")
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -18,6 +18,7 @@ class Verdict(NamedTuple):
 
 
 HIDDEN, HEAD = Verdict("hidden"), Verdict("head")
+GATE = Verdict("other", "a gate with one output")
 
 
 class Layers:
@@ -52,19 +53,18 @@ class Layers:
             return HEAD
         if later and (doubt := self._may_be_head(layer, later, bool(is_inner))):
             return Verdict("unsure", f"it may be a head that feeds other layers, since {doubt}")
-        return HIDDEN if layer.outputs > 1 else Verdict("other", "a gate with one output")
+        return HIDDEN if layer.outputs > 1 else GATE
 
     def is_router(self, layer: Source) -> bool:
         """Whether `layer` weighs or chooses among other layers."""
         signs = self.signs
-        weighs = signs.gating & (signs.softmaxed | signs.chosen)
         chooses = signs.chosen & (signs.residual | (self._before_layers & ~signs.reaching))
-        return bool(layer.bit & (weighs | chooses)) and layer.outputs <= layer.inputs
+        return layer.is_in(signs.weighing | chooses) and layer.outputs <= layer.inputs
 
     def is_tied_head(self, layer: Source) -> bool:
         """Whether `layer`, whose kernel is a table, gives the model's result."""
         ends = self.signs.reaching | self.signs.softmaxed | ~self._before_layers
-        return bool(layer.bit & ends) and layer not in self.signs.later
+        return layer.is_in(ends) and layer not in self.signs.later
 
     def may_be_table(self, layer: Source) -> str | None:
         """Why what looks like the kernel of `layer` may be a table."""
@@ -97,11 +97,7 @@ class Layers:
 
     def _may_be_head(self, layer: Source, later: Source, is_inner: bool) -> str | None:
         """Why `layer` may end a network of its own, although it feeds the layer `later`."""
-        signs, previous = self.signs, self._previous(layer)
-
-        def shows(sign: Sources) -> bool:
-            return bool(layer.bit & sign)
-
+        signs, previous, shows = self.signs, self._previous(layer), layer.is_in
         if layer.inputs == layer.outputs or later.kind == flow.ATTENTION:
             return None
         if shows(signs.softmaxed) and (shows(signs.returned) or not is_inner):
@@ -128,16 +124,14 @@ class Layers:
 
     def _last(self, use: Use, layer: Source) -> Verdict:
         """The verdict on a layer that feeds no new one. It is a head, unless the model has none."""
-        signs, previous = self.signs, self._previous(layer)
-
-        def shows(sign: Sources) -> bool:
-            return bool(layer.bit & sign)
-
+        signs, previous, shows = self.signs, self._previous(layer), layer.is_in
         activated = signs.rectified | signs.scaled
         if layer.outputs == 1:
-            return HEAD
+            return GATE if shows(signs.attended & signs.fed & ~signs.reaching) else HEAD
         if self._is_recurrent(use):
             return HIDDEN
+        if shows(signs.weighing & signs.chosen):
+            return Verdict("unsure", "its top outputs weigh other values, so it may be a router")
         if shows((signs.softmaxed | signs.chosen | signs.compared) & ~signs.rectified):
             return HEAD
         if layer.outputs in self._vocabularies and not shows(activated):
@@ -154,7 +148,9 @@ class Layers:
             or layer.outputs in self._table_widths
             or self._restores_width(layer)
         )
-        widens = layer.outputs > layer.inputs and shows(activated)
+        # Classes come in any number, and a block widens by a whole factor or has a norm.
+        is_multiple = layer.outputs % max(layer.inputs, 1) == 0 and shows(activated)
+        widens = layer.outputs > layer.inputs and (is_multiple or shows(signs.scaled))
         is_all_tanh = previous and previous.bit & signs.squashed & ~signs.rectified
         if is_all_tanh or layer.inputs == layer.outputs:  # Otherwise a tanh bounds a head.
             activated |= signs.squashed

@@ -19,11 +19,9 @@ def is_one_hot(x: Value) -> bool:
     if x.op in axes.SCATTERS:
         return first.scalar() == 0 and rest[1].scalar() == 1
     if x.op in ("mul", "select_n"):  # Padding is masked out.
-        return any(
-            side.origin().op == "eq" and is_one_hot(side) for side in x.maker.inputs
-        ) and all(
-            not side.origin().is_float or side.scalar() is not None for side in x.maker.inputs
-        )
+        sides = [side.origin() for side in x.maker.inputs]
+        are_masks = all(not side.is_float or side.scalar() is not None for side in sides)
+        return are_masks and any(side.op == "eq" and is_one_hot(side) for side in sides)
     selects = ("gather", "slice", "dynamic_slice", "reduce_sum", "counter")
     return x.op in selects and is_one_hot(first)
 

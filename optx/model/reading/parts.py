@@ -10,6 +10,7 @@ from optx.model.reading.axes import Dimension
 from optx.model.reading.graph import Node
 
 Window: TypeAlias = tuple[Fraction, Fraction]
+_RESIZES = ("concatenate", "dynamic_slice", "gather", "pad", "slice", "split")
 
 
 def of_output(start: Dimension, streams: Collection[Node]) -> list[Fraction]:
@@ -57,7 +58,6 @@ def _reached(
         x, axis = waiting.pop()
         for node in x.users:
             yield (x, axis), node
-            is_resized = node.op in ("concatenate", "pad", "rev", "gather", "slice", "split")
             if node in streams or _is_layer(node) or node.op not in axes.KNOWN:
                 continue
             links = axes.links(node, node.inputs.index(x))
@@ -66,9 +66,7 @@ def _reached(
             if after is None or next(i for i, j in links if j == after) != axis:
                 continue
             for y in node.outputs:
-                is_cut = (is_resized or node.op == "dynamic_slice") and y.shape[after] != x.shape[
-                    axis
-                ]
+                is_cut = node.op in _RESIZES and y.shape[after] != x.shape[axis]
                 if (y, after) not in seen and (past_cuts or not is_cut):
                     seen.add((y, after))
                     waiting.append((y, after))

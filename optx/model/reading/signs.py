@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from optx.model.reading import axes, flow
 from optx.model.reading.axes import Dimension
 from optx.model.reading.flow import Source, Sources
-from optx.model.reading.graph import Node, Value
+from optx.model.reading.graph import CHOICES, Node, Value
 from optx.model.reading.uses import Uses
 
 _SIGMOIDS = ("erf", "erfc", "logistic", "tanh")
@@ -32,6 +32,8 @@ class Signs:
     """Through `top_k`, `argmax` or a sort."""
     gating: Sources = 0
     """Multiplied into a larger activation."""
+    weighing: Sources = 0
+    """Gating, after a softmax or a choice."""
     residual: Sources = 0
     """On a residual stream, or on a branch that returns to one."""
     added_to_input: Sources = 0
@@ -86,7 +88,7 @@ class Signs:
     def carried(self, x: Value, along: Iterable[int] | None = None) -> Sources:
         """The latest sources of `x` whose features it still has, along these axes or any."""
         found = (self._by_feature.get(d, 0) for d in self.dimensions.all_of(x, along))
-        return self.flow.latest[x] & functools.reduce(operator.or_, found, 0)
+        return self.flow.latest[x] & _union(found)
 
     def _visit(self, node: Node) -> None:
         op, x = node.op, node.inputs[0]
@@ -96,18 +98,15 @@ class Signs:
             self.rectified |= self.carried(node.output)
         elif op == "exp":
             self._softmax(node.output)
-        elif op in ("top_k", "approx_top_k", "argmax", "argmin", "sort"):
+        elif op in CHOICES:
             params = node.params
             along = params.get("axes") or [params.get("axis", params.get("dimension", -1))]
             self.chosen |= self.carried(x, [axis % len(x.shape) for axis in along])
         elif op == "concatenate":
             if any(self._is_input(x) for x in node.inputs):
-                self.beside_input |= self.carried(node.output, [node.params["dimension"]])
-                self.beside_input |= _union(
-                    self.flow.latest[x]
-                    for x in node.inputs
-                    if x.shape[node.params["dimension"]] == 1
-                )
+                axis = node.params["dimension"]
+                single = (self.flow.latest[x] for x in node.inputs if x.shape[axis] == 1)
+                self.beside_input |= self.carried(node.output, [axis]) | _union(single)
         elif op in axes.SUMS or op == "mul" or op in axes.PRODUCTS or op in axes.SCATTERS:
             a, b = (x, node.inputs[2]) if op in axes.SCATTERS else node.inputs[:2]
             self._meet(node, a, b)
@@ -135,16 +134,14 @@ class Signs:
         latest, others = self.flow.latest[x], self.flow.latest[other]
         own = self.carried(x) & ~others
         is_sum = node.op in ("add", "add_any") or node.op in axes.SCATTERS
+        spans = other.varying_axes() >= x.varying_axes()
         if other in self.uses.weights and not self.flow.is_data(other):
             self.biased |= latest if is_sum else 0
             self.scaled |= own if node.op == "mul" and other.varying_axes() else 0
         elif node.op == "mul" and self._is_norms_scale(other):
             self.scaled |= own
         elif node.op == "sub":
-            is_target = other.varying_axes() >= x.varying_axes() and not self.flow.is_activation(
-                other
-            )
-            self.compared |= own if is_target else 0
+            self.compared |= own if spans and not self.flow.is_activation(other) else 0
         elif is_sum or node.op == "mul":
             skipped = others & self.flow.upstream[x] & ~latest
             inputs = self.flow.kinds[flow.INPUT]
@@ -153,7 +150,7 @@ class Signs:
                 self.residual |= skipped | (self.flow.upstream[x] & ~self.flow.upstream[other])
                 if is_sum:
                     self.streams.add(node)
-            elif is_sum and skipped & inputs and other.varying_axes() >= x.varying_axes():
+            elif is_sum and skipped & inputs and spans:
                 self.added_to_input |= own
             elif is_sum and self.flow.is_activation(other):
                 self.added |= own
@@ -161,6 +158,7 @@ class Signs:
         is_product = node.op == "mul" or node.op in axes.PRODUCTS
         if is_product and others & ~latest and _size(x) < _size(other):
             self.gating |= latest & ~others
+            self.weighing |= latest & ~others & (self.softmaxed | self.chosen)
 
     def _find_later_layers(self) -> None:
         uses, upstream, first = self.uses, self.flow.upstream, self._first

@@ -159,6 +159,8 @@ class Uses:
         kind = (
             As.ADDED if is_summed else As.JOINED if is_joined else As.SCALE if spans else As.MIXED
         )
+        if kind == As.MIXED and not track.is_matrix and not any(x.varying_axes() for x in data):
+            return True  # A kernel with one output may be divided by its norm.
         self._note(Use(kind, track, node, place))
         if not track.is_matrix:
             return False
@@ -205,25 +207,14 @@ class Uses:
     def _look_up(self, node: Node, place: int, indexed: Sequence[int], is_by_data: bool) -> None:
         """Rows are data from here on, but whole matrices or fixed rows may still be kernels."""
         kept = [link for link in axes.links(node, place) if link[0] not in indexed]
-        batch = (
-            node.params["dimension_numbers"].operand_batching_dims if node.op == "gather" else ()
-        )
+        batch = getattr(node.params.get("dimension_numbers"), "operand_batching_dims", ())
         labels = {i: STACK if i in batch else OUT for i, _ in kept} | dict.fromkeys(indexed, IN)
         tracks = [track for _, track in self._tracks(node, [place])]
         source = self._add_table(node, indexed, place) if any(x.is_matrix for x in tracks) else None
         for track in tracks:
-            is_indexed = not track.places.isdisjoint(indexed)
-            if is_indexed or track.is_factor:
-                self._note(
-                    Use(
-                        As.LOOKUP if is_indexed else As.PROJECTION,
-                        track,
-                        node,
-                        place,
-                        labels,
-                        source,
-                    )
-                )
+            kind = As.PROJECTION if track.places.isdisjoint(indexed) else As.LOOKUP
+            if kind == As.LOOKUP or track.is_factor:
+                self._note(Use(kind, track, node, place, labels, source))
         if not is_by_data and node.op == "gather" and len(indexed) == 1:
             kept += [(indexed[0], j) for _, j in axes.links(node, 1)]
         moved = [dataclasses.replace(x.moved(kept, PICKED), is_gathered=True) for x in tracks]
@@ -314,11 +305,8 @@ class Uses:
         place = int(active[0] or (not active[1] and self.flow.has_input(operands[0])))
         over = self.dimensions.all_of(operands[0], (i for i, _ in summed))
         has_outputs = any(node.output.shape[j] > 1 for j in own[place])
-        if (
-            has_outputs
-            and over.isdisjoint(self.tokens)
-            and not one_hots.is_one_hot(operands[place])
-        ):
+        is_layer = has_outputs and over.isdisjoint(self.tokens)
+        if is_layer and not one_hots.is_one_hot(operands[place]):
             self._add_layer(flow.FROZEN, node, place)
 
 

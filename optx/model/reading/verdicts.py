@@ -63,7 +63,8 @@ class Verdicts:
             raise UnsureError(f"it goes into `{unseen[0]}`, which can't be seen into")
         if is_table:
             return self._looked_up(found[As.LOOKUP][0], kernels)
-        if kernels:
+        # A gain that is summed against something later on, as in a derivative, is no layer.
+        if kernels and (kernels[0].track.is_matrix or uses[0].node.op in axes.PRODUCTS):
             return Kernel(kernels, self._layers, self._experts).role()
         for use in found[As.PROJECTION]:
             if {IN, OUT}.issubset(counted := words(use.track, use.labels)):
@@ -71,7 +72,9 @@ class Verdicts:
         if any(use.track.is_matrix for use in found[As.FACTOR]):
             raise UnsureError("it is multiplied by another weight, and either may be the input")
         if uses:
-            return self._elementwise(max(uses, key=lambda use: len(use.track.long_axes)))
+            # A norm's gain may meet the statistics before the features that it scales.
+            fullest = max(uses, key=lambda use: (len(use.track.long_axes), use.kind == As.SCALE))
+            return self._elementwise(fullest)
         long = value.varying_axes() - {self._uses.scanned.get(leaf)}
         return Role("vector") if len(long) < 2 else Role("other", reason="it never meets data")
 
