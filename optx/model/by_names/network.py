@@ -58,9 +58,9 @@ class Network:
         self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
         seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=lambda x: x.order)
         self.layers = [_layer(x, roles[x.path]) for x in seen]
-        self._vectors = collections.Counter(
-            math.prod(x.shape) for x in model.leaves if x.shape and math.prod(x.shape) in x.shape
-        )
+        biases = set(map(model.bias, model.leaves))
+        vectors = (x.shape for x in model.leaves if x.shape and (len(x.shape) == 1 or x in biases))
+        self._vectors = collections.Counter(map(math.prod, vectors))
         self._outputs = collections.Counter(x.outputs for x in self.layers)
 
         # A module that holds everything is the model, whatever its name.
