@@ -79,6 +79,10 @@ def _is_named(layer: Layer, net: Network) -> bool:
 
 
 def _is_attached(end: Layer, net: Network) -> bool:
+    """Whether anything shows that it belongs to the same network as the other leaves."""
+    is_only_dense = [x for x in net.layers if not x.convolution] == [end] != net.layers
+    if is_only_dense or any(end.outputs == shape[0] for shape in net.tables):
+        return True
     return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > LONG_TABLE * end.inputs)
 
 

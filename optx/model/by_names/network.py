@@ -157,7 +157,8 @@ class Network:
         names = "/".join(layer.leaf.names[self._top :])
         # Some perceptrons call all their layers hidden, the last one too.
         inner = _INNER if self.ends_chain(layer) else _INNER | {"hidden"}
-        return layer.leaf.in_attention or bool(words(names) & inner)
+        is_a_value = layer.outputs == 1  # As of a state, and not as in attention.
+        return (layer.leaf.in_attention and not is_a_value) or bool(words(names) & inner)
 
 
 def is_chain(layers: Sequence[Layer]) -> bool:
