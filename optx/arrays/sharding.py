@@ -1,5 +1,6 @@
 """Keep arrays where their parameters are, on automatic and explicit meshes."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -107,12 +108,12 @@ def zero_count(params: Any, shape: tuple[int, ...] = ()) -> jax.Array:
 
 def to_device(tree: Any) -> Any:
     """`tree`, with the arrays that are in host memory brought to their devices."""
-    return jax.tree.map(lambda x: _moved(x, "device") if jax_names.on_host(x) else x, tree)
+    return jax.tree.map(lambda x: _fetched(x) if jax_names.on_host(x) else x, tree)
 
 
 def to_host(tree: Any) -> Any:
     """`tree` in the pinned host memory of its devices."""
-    return jax.tree.map(lambda x: x if jax_names.on_host(x) else _moved(x, "pinned_host"), tree)
+    return jax.tree.map(lambda x: x if jax_names.on_host(x) else _sent(x), tree)
 
 
 def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
@@ -120,12 +121,16 @@ def placed_like(x: jax.Array, other: jax.Array) -> jax.Array:
     return to_host(x) if jax_names.on_host(other) else x
 
 
-def _moved(x: jax.Array, kind: str) -> jax.Array:
+@functools.partial(jax.jit, inline=True)  # JAX 0.12's CPU can't move a step's result eagerly.
+def _fetched(x: jax.Array) -> jax.Array:
+    return jax.device_put(x, jax.memory.Space.Device)
+
+
+def _sent(x: jax.Array) -> jax.Array:
     if not jax_names.is_traced(x):
-        return jax.device_put(x, x.sharding.with_memory_kind(kind))
-    device, host = jax.memory.Space.Device, jax.memory.Space.Host
-    source, target = (host, device) if kind == "device" else (device, host)
-    return jax.device_put(x, target, src=source)  # Without `src`, a derivative stays on the host.
+        return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+    # Without `src`, a derivative stays on the host.
+    return jax.device_put(x, jax.memory.Space.Host, src=jax.memory.Space.Device)
 
 
 def varying(tree: Any) -> tuple[Hashable, ...]:

@@ -118,10 +118,15 @@ def _after(earlier: list[Stepped], later: list[Arrays]) -> tuple[list[Stepped], 
     waits = [x.stored or x.grad for x in later]
     if len({varying(x) for x in jax.tree.leaves((done, waits))}) > 1:
         return earlier, later  # In a shard_map, the barrier would make them all vary.
-    done, waits = jax.lax.optimization_barrier((done, waits))
+    done, waits = _barrier((done, waits))
     earlier = [(u, x) if _on_host(later[0]) else x for (u, _), x in zip(earlier, done, strict=True)]
     pairs = zip(later, waits, strict=True)
     return earlier, [x._replace(**{"stored" if x.stored else "grad": new}) for x, new in pairs]
+
+
+_barrier = jax.custom_jvp(jax.lax.optimization_barrier)
+# JAX's own derivative puts the zeros for arrays in host memory on the device, and then fails.
+_barrier.defjvp(lambda x, dx: (_barrier(*x), *dx), symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

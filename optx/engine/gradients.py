@@ -254,6 +254,13 @@ def require_params(leaf: Leaf, what: str) -> Any:
     return leaf.param
 
 
+def require_params_to_round(leaves: list[Leaf]) -> None:
+    """Refuse a bfloat16 gradient with no parameter, since its weight would most likely stall."""
+    for leaf in leaves:
+        if leaf.param is None and leaf.grad is not None and leaf.grad.dtype == jnp.bfloat16:
+            raise missing_params(leaf, "Rounding the step of a bfloat16 gradient")
+
+
 def missing_params(leaf: Leaf, what: str) -> ValueError:
     """The error of `require_params`."""
     return ValueError(

@@ -13,7 +13,7 @@ from optx.arrays.numerics import dtype_of, is_half, is_inexact, widen
 from optx.base import traits, trees
 from optx.base.traits import any_part, traits_of
 from optx.base.types import Gradient, Params, State, Tree, Updates
-from optx.engine.gradients import Leaf, line_up
+from optx.engine.gradients import Leaf, line_up, require_params_to_round
 from optx.engine.rule import Rule
 from optx.engine.transform import optimizer
 
@@ -63,8 +63,8 @@ def finish(updates: Updates, grads: Updates, state: State, params: Params) -> Up
         return updates
     leaves, places = line_up(grads, params)
     steps = places.flatten(updates)
-    declared = [(part, traits_of(part)) for part in traits.parts(state)]
-    counts = [part.count for part, own in declared if own.has_rate and not own.keeps_rounding]
+    if counts := _optimizer_counts(state):
+        require_params_to_round(leaves)
     unrounded = [is_half(x.param) and _is_wide(step) for x, step in zip(leaves, steps, strict=True)]
     if counts and any(unrounded):
         count, blank = jnp.maximum(sum(counts) - 1, 0), _ONLY_ROUNDING.init(params)
@@ -73,6 +73,21 @@ def finish(updates: Updates, grads: Updates, state: State, params: Params) -> Up
         steps = [x if due else step for x, step, due in zip(rounded, steps, unrounded, strict=True)]
     is_piece = is_native(state) and not any_part(state, "has_rate")
     return places.unflatten(_narrowed(*pair, is_piece) for pair in zip(steps, leaves, strict=True))
+
+
+def _optimizer_counts(state: State) -> list[jax.Array]:
+    """The steps taken by the parts that make `state` that of a complete optimizer of optx's."""
+    declared = [(part, traits_of(part)) for part in traits.parts(state)]
+    if any(own.has_rate for _, own in declared):
+        return [part.count for part, own in declared if own.has_rate and not own.keeps_rounding]
+    # A later stage may be the rate, as in chain(scale_by_adam(), scale(-rate)). If it isn't, the
+    # direction is rounded, which doesn't bias it.
+    scalings = [
+        i
+        for i, (_, own) in enumerate(declared)
+        if not own.native or (own.keeps_zero and own.scope == "element")
+    ]
+    return [part.count for part, own in declared[: max(scalings, default=0)] if own.slots]
 
 
 def _is_wide(x: Gradient) -> bool:

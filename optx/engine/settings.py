@@ -60,11 +60,16 @@ class Settings:
             map(callable, own + [x for rule in rules for x in rule.hyperparameters.values()])
         )
 
+    @property
+    def rounds(self) -> bool:
+        """Whether 16-bit weights are rounded stochastically."""
+        return self.learning_rate is not None and self.rounding == "stochastic"
+
     def plans(self, params: Params, positions: list[int]) -> dict[int, Plan]:
         """The plans of the leaves of `params` at `positions`."""
-        rule, rounds = self.rule, self.learning_rate is not None and self.rounding == "stochastic"
+        rule = self.rule
         options = self.lazy, self.state_dtype, self.decay, self.cautious, self.cautious_decay
-        plain = Plan(rule, None, None, *options, rounds)
+        plain = Plan(rule, None, None, *options, self.rounds)
         if rule.scope != "matrix" and self.stacked is None:
             return dict.fromkeys(positions, plain)
         layers = stacks.layer_axes(self.stacked, params)

@@ -151,7 +151,9 @@ def _run_stacks(
     else:
         spread = {list(by_axis).index(axis): share for axis, share in shares.items()}
         dealer = Dealer(mesh, len(stacks), counts, spread)
-        keeper = dataclasses.replace(dealer, at_home=rests_by_matrices(by_axis, view, mesh))  # type: ignore[arg-type]
+        # The devices may divide one round's matrices, and not the leaf's.
+        divisors = by_axis | {axis: share.devices for axis, share in shares.items()}
+        keeper = dataclasses.replace(dealer, at_home=rests_by_matrices(divisors, view, mesh))  # type: ignore[arg-type]
         results = _run_on_mesh(dealer, keeper, plan, scalars, stacks)
         results = [
             x._replace(own={name: keeper.rested(flat(a)) for name, a in x.own.items()})

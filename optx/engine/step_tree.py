@@ -18,7 +18,14 @@ from optx.base.types import Gradient, Params, Tree, Updates
 from optx.engine import batches, extras, layout
 from optx.engine.decay import decays_at
 from optx.engine.gates import Gate
-from optx.engine.gradients import Leaf, leaf_count, line_up, missing_params, trained
+from optx.engine.gradients import (
+    Leaf,
+    leaf_count,
+    line_up,
+    missing_params,
+    require_params_to_round,
+    trained,
+)
 from optx.engine.init import check_state, refilled
 from optx.engine.rule import Rule
 from optx.engine.settings import Plan, Settings
@@ -37,6 +44,8 @@ def step_tree(
     buffer = _buffer(settings, state)
     leaves, places = line_up(updates, params, buffer)
     own = trained(leaves, leaf_count(state.leaf_counts))
+    if settings.rounds:
+        require_params_to_round(own)
     # A count that was set back, by optax.tree.set say, takes the leaves' counts with it.
     counts = jnp.minimum(state.leaf_counts, state.count)
     now = _Now(settings, state.count, optax.safe_increment(counts), own, extra)
@@ -55,7 +64,7 @@ def step_tree(
                 work.append((leaf, plan, scalars, arrays))
         try:
             for leaf, (update, stored) in batches.step_all(work):
-                rounded = plans[leaf.position][0].rounds and is_half(leaf.param)
+                rounded = settings.rounds and is_half(leaf.param)
                 results[leaf.position] = update if rounded else update.astype(leaf.update_dtype)
                 table.write(leaf.position, leaf.path, stored)
         except MissingParamsError:

@@ -47,14 +47,19 @@ class Level(NamedTuple):
         """The run with `x` in it, if that is finite. An outlier counts as one just inside."""
         admitted = self.admits(x, allowance)
         seen = jnp.where(restart & ~admitted, 1, jnp.minimum((self.seen & _COUNT) + 1, _WINDOW))
-        first, weight = seen == 1, 1 / seen.astype(jnp.float32)
+        gap, weight = x - self.mean, 1 / seen.astype(jnp.float32)
         # Spikes widen the spread only if they come more often than once in about 35 steps.
-        rise = jnp.where(admitted, x - self.mean, 0.85 * allowance)
+        rise = jnp.where(admitted, jnp.clip(gap, -2 * allowance, 2 * allowance), 0.85 * allowance)
         variance = (1 - weight) * self.spread**2 + weight * _GAIN * jnp.maximum(rise, 0) ** 2
+        # An odd start mustn't set the level. So the first two values are held as mean ± spread, and
+        # the run starts at the median of three, with its distance to the nearer one as the spread.
+        median = self.mean + jnp.clip(gap, -self.spread, self.spread)
+        nearer = jnp.minimum(abs(abs(gap) - self.spread), 2 * self.spread)
+        start = [seen == 1, seen == 2, seen == 3]
         new = Level(
             seen,
-            jnp.where(first, x, self.mean + weight * jnp.maximum(rise, -2 * allowance)),
-            jnp.where(first, 0, jnp.sqrt(variance)),
+            jnp.select(start, [x, x - gap / 2, median], self.mean + weight * rise),
+            jnp.select(start, [jnp.zeros_like(x), abs(gap) / 2, nearer], jnp.sqrt(variance)),
         )
         return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(x), new, old), new, self)
 

@@ -53,6 +53,11 @@ def test_a_mesh_gathers_nothing(in_child, name, grid, trips, matrices):
     assert x["temporaries"] < matrices * MATRIX
 
 
+def test_soap_gathers_nothing_where_the_devices_divide_only_a_round(in_child):
+    x = in_child(cost, "soap", LLAMA | {"layers": 28}, {"fsdp": 8})
+    assert x["gathered"] < 1e5
+
+
 @pytest.mark.parametrize("explicit", [False, True])
 def test_experts_stay_on_their_devices(in_child, explicit):
     x = in_child(cost, "muon", EXPERTS, {"expert": 8}, explicit)

@@ -38,8 +38,11 @@ def descend(tx, dtype="bfloat16", steps=500, grad=1.0, grad_dtype=None):
         optx.skip_nonfinite(optax.chain(optax.clip(9.0), optx.adam(1e-2), optax.scale(0.1))),
         optx.accumulate(optx.log_norms(optx.adam(2e-3), "w"), 2),
         optx.kahan(ADAM),
+        optx.chain(optx.scale_by_adam(), optx.scale(-1e-3)),
+        optx.chain(optx.scale_by_adam(), optax.scale_by_schedule(lambda step: -1e-3)),
+        optx.skip_nonfinite(optax.chain(optx.scale_by_adam(), optax.scale(-1e-3))),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_every_weight_follows_float32(tx):
     weights = descend(tx)
@@ -112,3 +115,10 @@ def test_a_derivative_passes_straight_through_a_step_s_codes(state_dtype, lazy):
 
     assert_allclose(slope(None), -np.mean(grad / (grad + 1) ** 2), rtol=1e-3)
     assert_allclose(slope(state_dtype), slope(None), rtol=0.02)
+
+
+@pytest.mark.parametrize("name", [name for name in COMPLETE if name != "accumulate-optax"])
+def test_a_weight_that_is_not_shown_is_not_left_to_stall(name):
+    tx, params = COMPLETE[name], sample(dtype="bfloat16")
+    with pytest.raises(ValueError, match=r"call update\(gradients, state, params\)"):
+        jax.eval_shape(lambda: tx.update(params, tx.init(params)))

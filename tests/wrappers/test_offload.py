@@ -56,6 +56,17 @@ def test_gives_the_same_numbers_a_few_rows_at_a_time(nest, dtype, monkeypatch):
         chex.assert_trees_all_close(*map(values, pair), rtol=1e-6, atol=1e-6)
 
 
+def test_a_derivative_passes_through_the_host():
+    def slopes(tx):
+        def moved(grads):
+            _, state = tx.update(grads, tx.init(PARAMS), PARAMS)
+            return optax.tree.sum(tx.update(GRADS[2], state, PARAMS)[0])
+
+        return jax.jit(jax.grad(moved))(GRADS[0])
+
+    chex.assert_trees_all_close(slopes(optx.offload(adamw())), slopes(adamw()), atol=1e-6)
+
+
 def test_an_idle_call_moves_no_slots():
     tx = optx.accumulate(optx.offload(adamw()), 2)
     state = tx.init(PARAMS)

@@ -80,6 +80,13 @@ class TestSpikes:
         sizes[39::40] = 10
         assert not run(self.TX, list(sizes))[0][39::40].any()
 
+    @pytest.mark.parametrize("size", [1e-8, 1e6])
+    @pytest.mark.parametrize("at", range(5))
+    def test_an_odd_start_hides_no_spike(self, at, size):
+        sizes = np.ones(40)
+        sizes[[at, 20]] = size, 30
+        assert np.flatnonzero(run(self.TX, list(sizes))[0] == 0).tolist() == [20]
+
     @pytest.mark.parametrize("at", [0, 2, 4, 5, 30])
     def test_a_tiny_gradient_makes_no_spikes_of_the_next(self, at):
         assert run(self.TX, [1] * at + [1e-8] + [1] * (39 - at))[0].all()
