@@ -143,6 +143,12 @@ def on_host(x: Any) -> bool:
     return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
+def results_on_host(jitted: Any, *args: Any) -> list[bool]:
+    """For each array that a jitted function returns, whether it lies in host memory."""
+    kinds = jitted.trace(*args).jaxpr.out_avals
+    return [kind.memory_space == jax.memory.Space.Host for kind in kinds]
+
+
 def row_major(x: jax.Array) -> jax.Array:
     """`x`, which the compiler may not lay out in another order."""
     return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

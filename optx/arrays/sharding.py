@@ -78,10 +78,19 @@ def filled_like(param: Any, value: Any, dtype: DTypeLike) -> jax.Array:
     filled = jnp.full_like(param, value, dtype)
     if not jax_names.is_traced(param):
         return filled
-    # An automatic mesh replicates a constant, but a select follows the operand it never picks.
-    # Without the barrier, the TPU's and the GPU's compilers drop the select first.
-    unpicked = jax.lax.stop_gradient(param).real.astype(dtype)
-    return jnp.where(jax.lax.optimization_barrier(False), unpicked, filled)
+    return _following(filled, param)
+
+
+def split_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x`, which an automatic mesh might replicate, split as `other` is."""
+    return _following(x, other) if may_be_sharded(other) else x
+
+
+def _following(x: jax.Array, other: jax.Array) -> jax.Array:
+    # A select follows the sharding of the operand that it never picks. Without the barrier, the
+    # TPU's and the GPU's compilers drop the select first.
+    unpicked = jax.lax.stop_gradient(other).real.astype(x.dtype)
+    return jnp.where(jax.lax.optimization_barrier(False), unpicked, x)
 
 
 def replicated(x: Any, params: Any) -> Any:
@@ -127,7 +136,7 @@ def _fetched(x: jax.Array) -> jax.Array:
 
 
 def _sent(x: jax.Array) -> jax.Array:
-    if not jax_names.is_traced(x):
+    if not jax_names.is_traced(x := jnp.asarray(x)):
         return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
     # Without `src`, a derivative stays on the host.
     return jax.device_put(x, jax.memory.Space.Host, src=jax.memory.Space.Device)

@@ -11,6 +11,8 @@ import numpy as np
 import optax
 
 from optx.arrays import jax_names
+from optx.base import traits
+from optx.base.types import Params, State, Updates
 
 Scalar: TypeAlias = float | jax.Array
 Schedule: TypeAlias = Callable[[Any], Any]
@@ -94,11 +96,27 @@ def choice(name: str, value: T, choices: Collection[T]) -> T:
     return value
 
 
+_READERS = {"rate_scale": "has_rate", "weight": "delays", "flush": "delays", "loss": "note_loss"}
+"""Each of optx's keywords, and the trait of the parts that read it."""
+
+
 def init_and_update(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
     """Return `value`, able to take extra arguments, if it is a transformation."""
     if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
         raise TypeError(f"{name} is {value!r}; pass a transformation, such as optx.adam(1e-3).")
-    return optax.with_extra_args_support(value)
+    if isinstance(value, optax.GradientTransformationExtraArgs):
+        return value
+
+    def update(updates: Updates, state: State, params: Params = None, **extra: Any) -> Any:
+        for keyword, reader in _READERS.items():
+            if extra.get(keyword) is not None and traits.any_part(state, reader):
+                raise TypeError(
+                    f"{name} takes no keywords, so {keyword}= can't reach the part of optx's "
+                    "inside it. Use optx's wrapper, or an optax.GradientTransformationExtraArgs."
+                )
+        return value.update(updates, state, params)
+
+    return optax.GradientTransformationExtraArgs(value.init, update)
 
 
 def is_zero(value: Any) -> bool:

@@ -99,8 +99,13 @@ def _shares(plan: Plan, x: Arrays) -> dict[int, Share]:
     one_layer = x.grad.ndim < 3 and math.prod(x.grad.shape) <= 8 * rounds.ELEMENTS
     if whole or one_layer or not _on_host(x) or isinstance(x.grad, IndexedSlices):
         return {}
-    axis, mesh = plan.layers or 0, mesh_of(x)
-    return {axis: Share(devices=math.gcd(x.grad.shape[axis], mesh.size if mesh else 1))}
+    axes, mesh = [plan.layers or 0], mesh_of(x)
+    if mesh is None:
+        return {axes[0]: Share()}
+    # Any axis may be split, so a round takes from each device's part. That may be all the layers.
+    if plan.view is None and x.grad.ndim > 2:
+        axes.append(0 if axes[0] else 1)
+    return {axis: Share(devices=math.gcd(x.grad.shape[axis], mesh.size)) for axis in axes}
 
 
 def _room(x: Arrays, count: int, elements: int) -> int:

@@ -10,7 +10,7 @@ import optax
 from optx.arrays import jax_names
 from optx.arrays.indexed_slices import IndexedSlices, densified
 from optx.arrays.numerics import dtype_of, real_dtype, safe_divide, wide_dtype
-from optx.arrays.sharding import replicated, sharded_like, zero_count
+from optx.arrays.sharding import replicated, sharded_like, to_host, zero_count
 from optx.base import checks, order, trees
 from optx.base.schedules import value_at
 from optx.base.traits import any_part, declare_own, traits_of
@@ -119,6 +119,7 @@ def accumulate(
             raise ValueError(
                 "The state is from every=1 and has no sums; convert it with optx.migrate."
             )
+        extras.refuse_slips(extra)
         weight = extras.number(extra, "weight")
         weight = extra.get(_WINDOW_WEIGHT) if weight is None and mean else weight
         gate = Gate.of(extra)
@@ -284,8 +285,13 @@ def _when(due: Any, fun: Callable[[Any], Any], carry: Any) -> Any:
     if not jax_names.is_traced(due):  # Outside `jit`, a `cond` would compile on every call.
         return fun(carry) if due else carry
 
+    fun = jax.jit(fun, inline=True)  # So that it is traced once.
+    hosted = jax_names.results_on_host(fun, carry)
+
     def idle(carry: Any) -> Any:
-        return carry
+        # A restored state isn't yet where `offload` keeps it, and both branches must agree.
+        places = jax.tree.unflatten(jax.tree.structure(carry), hosted)
+        return jax.tree.map(lambda x, on_host: to_host(x) if on_host else x, carry, places)
 
     # Each order of the branches makes one compiler copy the sums on every idle call.
     return jax.lax.platform_dependent(

@@ -61,7 +61,8 @@ class Level(NamedTuple):
             jnp.select(start, [x, x - gap / 2, median], self.mean + weight * rise),
             jnp.select(start, [jnp.zeros_like(x), abs(gap) / 2, nearer], jnp.sqrt(variance)),
         )
-        return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(x), new, old), new, self)
+        old = self._replace(seen=self.seen & _COUNT)
+        return jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(x), new, old), new, old)
 
 
 def _note_loss(
@@ -73,9 +74,11 @@ def _note_loss(
     """
     loss, seen = _checked_loss(loss, None), state.loss.seen
     share, old = share.astype(jnp.float32), lax.bitcast_convert_type(seen & ~_COUNT, jnp.float32)
-    mean = jnp.where(share == 1, loss, jnp.where(share == 0, old, old + share * (loss - old)))
-    bits = lax.bitcast_convert_type(lax.reduce_precision(mean, 8, 15), jnp.int32)
-    return state._replace(loss=state.loss._replace(seen=bits & ~_COUNT | seen & _COUNT)), mean
+    first = (share == 1) | (seen & ~_COUNT == 0)  # Earlier calls may have passed no loss.
+    mean = jnp.where(share == 0, old, jnp.where(first, loss, old + share * (loss - old)))
+    bits = lax.bitcast_convert_type(lax.reduce_precision(mean, 8, 15), jnp.int32) & ~_COUNT
+    bits = jnp.where((bits == 0) & (share != 0), _COUNT + 1, bits)  # A mean of zero isn't none.
+    return state._replace(loss=state.loss._replace(seen=bits | seen & _COUNT)), mean
 
 
 _TRAITS = guard_traits(lambda state: state.grad_norm)

@@ -78,6 +78,12 @@ def test_offloaded_slots_visit_a_layer_at_a_time(in_child, name, slots):
     assert x["temporaries"] < x["weights"]  # The updates, at most, and no stack of slots.
 
 
+def test_offloaded_slots_visit_in_parts_on_as_many_devices_as_layers(in_child):
+    sizes = LLAMA | {"layers": 8, "width": 8192, "hidden": 32768}
+    x = in_child(cost, "offload(adamw)", sizes, {"fsdp": 8})
+    assert x["temporaries"] < 1.1 * x["weights"]
+
+
 def test_separate_layers_visit_in_turn(in_child):
     x = in_child(cost, "offload(adamw)", LLAMA | {"layers": 6, "axis": None}, {"fsdp": 1})
     assert x["temporaries"] < 6 * MATRIX

@@ -76,6 +76,16 @@ def test_a_mesh_gives_one_device_s_numbers_and_moves_nothing(name, kind, layout)
                 assert math.prod(x.sharding.shard_shape(x.shape)) == x.size // 8
 
 
+def test_one_axis_of_devices_keeps_the_moments_split():
+    split = NamedSharding(catalog.mesh(), jax.P(None, "data"))
+    params, tx = (
+        jax.device_put({"w": jnp.ones((3, 16, 16))}, split),
+        optx.soap(0.1, stacked="w", matrices={"w": "in out"}),
+    )
+    state = jax.jit(tx.update)(params, tx.init(params), params)[1]
+    assert state.slots["nu"]["w"].sharding.is_equivalent_to(split, 3)
+
+
 def test_each_device_multiplies_only_its_own_matrices():
     tx = optx.muon(0.1)
     params = jax.device_put([jnp.ones((16, 16))] * 16, NamedSharding(catalog.mesh(), P("data")))

@@ -130,7 +130,7 @@ def test_a_bad_step_changes_nothing(name):
 @pytest.mark.parametrize("shape", [(7,), (64, 512)])
 def test_only_nan_and_inf_are_skipped(dtype, shape):
     tx, largest = optx.skip_nonfinite(optx.sgd(0.5)), jnp.full(shape, jnp.finfo(dtype).max, dtype)
-    update = jax.jit(lambda g: tx.update(g, tx.init(g))[1].skipped)
+    update = jax.jit(lambda g: tx.update(g, tx.init(g), g)[1].skipped)
     assert (update(largest), update(-largest)) == (0, 0)
     for bad in (np.nan, np.inf, -np.inf):
         for base in (largest, jnp.ones_like(largest)):

@@ -171,6 +171,10 @@ class TestRateScale:
         assert_allclose(got, run(make(0.25), [1, -2])[0], 1e-6)
         assert optx.metrics(state)["learning_rate"] == 0.25
 
+    def test_is_refused_where_it_would_not_arrive(self):
+        with pytest.raises(TypeError, match="takes no keywords, so rate_scale="):
+            run(optx.skip_nonfinite(optax.MultiSteps(optx.sgd(1.0), 1)), [1], rate_scale=[0.25])
+
     def test_metrics_follow_reduce_on_plateau(self):
         tx = optx.chain(optx.sgd(1.0), optax.contrib.reduce_on_plateau(0.5, patience=1))
         updates, state = run(tx, [1, 1, 1], value=[1.0, 1.0, 1.0])

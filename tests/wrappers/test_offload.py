@@ -67,6 +67,17 @@ def test_a_derivative_passes_through_the_host():
     chex.assert_trees_all_close(slopes(optx.offload(adamw())), slopes(adamw()), atol=1e-6)
 
 
+@pytest.mark.parametrize("compile", [jax.jit, lambda update: update])
+def test_takes_a_state_that_was_restored_as_numpy_arrays(compile):
+    tx = optx.accumulate(optx.offload(adamw()), 2)
+    state = jax.tree.map(np.asarray, tx.init(PARAMS))
+    for _ in range(2):
+        updates, state = compile(tx.update)(GRADS[0], state, PARAMS)
+    assert kinds(state.inner) == {"pinned_host"}
+    expected, _ = adamw().update(GRADS[0], adamw().init(PARAMS), PARAMS)
+    chex.assert_trees_all_close(updates, expected, atol=1e-6)
+
+
 def test_an_idle_call_moves_no_slots():
     tx = optx.accumulate(optx.offload(adamw()), 2)
     state = tx.init(PARAMS)

@@ -75,6 +75,14 @@ class TestSpikes:
         assert not kept[110::200].any()
         assert np.delete(kept, [*range(19, 2000, 20), *range(110, 2000, 200)]).all()
 
+    @pytest.mark.parametrize(("losses", "mean"), [([None, 2], 2), ([0, 2], 1)])
+    def test_a_window_s_loss_is_the_mean_of_those_that_were_passed(self, losses, mean):
+        tx = optx.accumulate(self.TX, 2)
+        state = tx.init(ONE)
+        for loss in [None, np.nan, *losses]:
+            _, state = tx.update(ONE, state, ONE, loss=loss)
+        assert state.inner.loss.mean == mean
+
     def test_regular_poison_is_never_taken_for_a_task(self):
         sizes = np.ones(3000)
         sizes[39::40] = 10
