@@ -92,7 +92,7 @@ def _optimizer(
         lr.lr if isinstance(lr, Scheduler) else None,
         (final_lr, *cycled_betas(lr, betas), checks.scheduled("gamma", gamma, "(0, 1)"), eps),
         amsbound,
-        "lr is 0; pass a positive rate, or a warm-up as torch.LambdaLR(peak, factor)",
+        ("lr", "pass a positive Python number, or torch.LambdaLR(base rate, factor)"),
         weight_decay=checks.scheduled("weight_decay", weight_decay),
         mask=mask,
         decay=decay,

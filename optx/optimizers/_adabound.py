@@ -4,6 +4,7 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from optx.arrays import jax_names
@@ -24,6 +25,9 @@ from optx.optimizers.moving_averages import (
     running_max,
     squares_and_max,
 )
+
+_BASE = "AdaBound divides its bounds by a base rate, but"
+_PROBES = 2 ** np.arange(31, dtype=np.int32)
 
 
 def adabound_rule(
@@ -121,8 +125,8 @@ def adabound(
         gamma: How fast the bounds close.
         eps: Keeps the denominator above zero.
         amsbound: Whether to use the running maximum of v.
-        base_learning_rate: The lr at which F is `final_lr`. The default is the first rate, so give
-            it for a warm-up, or if a function of yours makes the optimizer anew for each rate.
+        base_learning_rate: The lr at which F is `final_lr`. The default is the first rate. A
+            warm-up needs it, and so does a function that makes the optimizer anew for each rate.
         weight_decay: An L2 penalty: weight_decay·p is added to g.
         mask: The leaves to decay: patterns, a tree of bools, or a function of the parameters.
         lazy: Whether a sparse gradient changes only its own rows.
@@ -146,7 +150,7 @@ def adabound(
         base_learning_rate,
         (final_lr, b1, b2, gamma, eps),
         amsbound,
-        "learning_rate is 0; pass base_learning_rate, usually the peak of the warm-up",
+        ("learning_rate", "pass base_learning_rate, the rate that final_lr goes with"),
         weight_decay=weight_decay,
         mask=mask,
         lazy=lazy,
@@ -159,37 +163,51 @@ def adabound_optimizer(
     base: Scalar | None,
     hyperparameters: tuple[ScalarOrSchedule, ...],
     amsbound: bool,
-    if_zero: str,
+    wording: tuple[str, str],
     **options: Any,
 ) -> Transformation[RuleState]:
     """`optimizer` on AdaBound's rule, with the first rate for a `base` of None.
 
-    `if_zero` ends the error for a first rate of 0, in the caller's names.
+    `wording` is the caller's name for the rate, and its way to give a base.
     """
     final_lr, b1, b2, gamma, eps = hyperparameters
     # optax.inject_hyperparams makes an array of every number, and calls this anew with each step's
     # rate. Only the state can then remember the first.
     keep = base is None and all(isinstance(x, Array) for x in (rate, final_lr, gamma, eps))
-    if base is None:
-        base = cast(Array, rate) if keep else _first_rate(rate, if_zero)
-    rule = adabound_rule(base, final_lr, b1, b2, gamma, eps, amsbound, keep_base=keep)
+    if base is not None:
+        rule = adabound_rule(base, final_lr, b1, b2, gamma, eps, amsbound)
+        return optimizer(rule, rate, **options)
+    first = cast(Array, rate) if keep else _first_rate(rate, *wording)
+    rule = adabound_rule(first, final_lr, b1, b2, gamma, eps, amsbound, keep_base=keep)
     tx = optimizer(rule, rate, **options)
 
     def init(params: Params) -> RuleState:
-        _first_rate(rate, if_zero)  # A later rate may be 0.
+        _first_rate(rate, *wording)  # Under inject_hyperparams, a later rate may be 0.
+        if not keep:
+            _refuse_false_base(rate, first, *wording)
         return tx.init(params)
 
-    return Transformation(init, tx.update) if keep else tx
+    return Transformation(init, tx.update)
 
 
-def _first_rate(learning_rate: ScalarOrSchedule, if_zero: str) -> Scalar:
+def _first_rate(rate: ScalarOrSchedule, name: str, remedy: str) -> Scalar:
     with jax.ensure_compile_time_eval():
-        first = value_at(checks.scheduled("learning_rate", learning_rate), jnp.zeros((), jnp.int32))
+        first = value_at(checks.scheduled(name, rate), jnp.zeros((), jnp.int32))
         if not jax_names.is_traced(first) and first == 0:
-            raise ValueError(
-                f"AdaBound divides its bounds by a base rate, but the first value of {if_zero}."
-            )
+            raise ValueError(f"{_BASE} the first value of {name} is 0; {remedy}.")
     return first
+
+
+def _refuse_false_base(rate: ScalarOrSchedule, first: Scalar, name: str, remedy: str) -> None:
+    if isinstance(rate, Array) and not jax_names.is_traced(rate):
+        raise ValueError(f"{_BASE} {name} is an array, which may be any step's; {remedy}.")
+    if callable(rate):
+        with jax.ensure_compile_time_eval():
+            peak = jax.vmap(lambda k: value_at(rate, k))(_PROBES).max()
+            if not jax_names.is_traced(peak) and peak >= 2 * first:
+                raise ValueError(
+                    f"{_BASE} {name} warms up from {first:.3g} to {peak:.3g}; {remedy}."
+                )
 
 
 @transformation

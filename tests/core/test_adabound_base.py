@@ -35,6 +35,22 @@ def test_an_injected_schedule_moves_the_bounds(make):
         inject(optax.linear_schedule(0.0, 0.1, 5)).init(jnp.zeros(()))
 
 
+@pytest.mark.parametrize("make", [optx.adabound, AdaBound])
+def test_a_first_rate_that_may_not_be_the_base_is_refused(make):
+    with pytest.raises(ValueError, match=r"warms up from 1e-06 to 0\.001; pass"):
+        make(optax.linear_schedule(1e-6, 1e-3, 100)).init(jnp.zeros(()))
+    with pytest.raises(ValueError, match="is an array, which may be any step's; pass"):
+        optax.inject_hyperparams(lambda rate: make(rate))(0.01).init(jnp.zeros(()))
+
+
+def test_a_factory_with_a_base_moves_the_bounds():
+    def make(rate):
+        return optx.adabound(rate, final_lr=2.0, gamma=0.5, base_learning_rate=RATES[0])
+
+    tx = optax.inject_hyperparams(make)(lambda k: jnp.asarray(RATES, jnp.float32)[k])
+    np.testing.assert_allclose(updates_of(tx), on_the_lower_bound(RATES), rtol=1e-5)
+
+
 def test_a_sweep_has_the_state_and_steps_of_each_constant_rate():
     def make(rate):
         return optx.adabound(rate, final_lr=2.0, gamma=0.5)

@@ -186,7 +186,7 @@ def test_refuses_factors_over_other_axes(shape, turn):
     def convert(weights):
         return {"kernel": turn(weights["w"])}
 
-    arguments = torch.Adafactor(), convert({"w": squares}), saved, ["w"], convert
+    arguments = torch.Adafactor(as_stored=True), convert({"w": squares}), saved, ["w"], convert
     with pytest.raises(ValueError, match=r"last two axes.*: 'kernel'"):
         torch.import_state(*arguments)
     assert torch.import_state(*arguments, afresh="kernel").leaf_counts == 0
