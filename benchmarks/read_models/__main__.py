@@ -1,7 +1,7 @@
 """Compare `read_model` with the labels in zoo.py, and fail if it is wrong without saying unsure.
 
     pip install jax==0.8.0 flax==0.12.0 dm-haiku "transformers<5" keras==3.15.0 keras-hub \\
-        gemma==3.3.0 kauldron==1.3.0 "typeguard<4.5"
+        gemma==3.3.0 kauldron==1.3.0 "typeguard<4.5" chex tensorboard sentencepiece==0.2.0
     python -m benchmarks.read_models [pattern ...]
 
 Nothing is downloaded, and no model is run.

@@ -184,5 +184,8 @@ def _prefixes(path: str) -> Iterable[str]:
 def _as_bool(name: str, path: str, flag: Any) -> bool:
     known = isinstance(flag, int | np.bool_ | np.ndarray | jax.Array)
     if not known or jax_names.is_traced(flag) or np.ndim(flag) or flag not in (0, 1):
-        raise ValueError(f"{name} gives {flag!r} for {show(path)}; give it True or False.")
+        raise ValueError(
+            f"{name} gives {flag!r} for {show(path)}; give it True or False, or pass patterns, "
+            "such as those of roles.select."
+        )
     return bool(flag)
