@@ -74,6 +74,10 @@ def carry(
                     mass = _mass(before, read(old, path, taken), old_step, read)
                     new_mass = _mass(after, counts[path], taken, read)
                     factor *= new_mass / mass if mass else 1
+                joining = set(after.declared.relative_to) & new.leaves[path].keys() - sources.keys()
+                if joining and after.declared.nonnegative and after.view:
+                    # A new basis turns far at once, and brings large gradients to small divisors.
+                    before = before.levelled(after.view)
                 yield before.times(factor), after
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 from optx.base.traits import FOREIGN, Traits
 from optx.base.types import Tree
 from optx.engine import Rule, Slot
-from optx.model.views import STACK, Layers, View
+from optx.model.views import STACK, Layers, Shape, View, cut, uncut
 from optx.storage import formats
 from optx.storage.formats import Stored
 
@@ -67,6 +67,10 @@ class LeafSlot:
         """The slot multiplied by a number."""
         return self if factor == 1 else self.mapped(_scaled, float(factor))
 
+    def levelled(self, view: View | Layers) -> "LeafSlot":
+        """The slot with each of the `view`'s matrices at its mean, as it is in any basis."""
+        return self.mapped(_Level(view))
+
 
 def can_grow(view: View | Layers | None) -> bool:
     """Whether the slots of a view's matrices keep their places when the leaf grows."""
@@ -80,6 +84,19 @@ def called(lazy: Partial) -> jax.Array:
 def _scaled(slot: Partial, factor: jax.Array) -> jax.Array:
     x = slot() * factor
     return jnp.where(x == 0, 0, x)  # In a window, -0.0 would mark an element as untouched.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Level:
+    view: View | Layers
+
+    def __call__(self, slot: Partial) -> jax.Array:
+        x, blocks = slot(), []
+        views: Sequence[tuple[View | Layers, Shape]] = self.view.blocks(x.shape)
+        for (view, shape), block in zip(views, cut(self.view, x), strict=True):
+            means = jax.vmap(lambda one: jnp.full_like(one, one.mean()))(view.split(block))
+            blocks.append(view.join(means, shape))
+        return uncut(self.view, blocks)
 
 
 @dataclasses.dataclass(frozen=True)

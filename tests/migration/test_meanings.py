@@ -119,6 +119,25 @@ def test_soap_takes_adams_moments_but_gives_up_no_basis():
     np.testing.assert_array_equal(higher.slots["left_basis"]["kernel"][0], np.eye(4))
 
 
+@pytest.mark.parametrize("old", [ADAM, optx.soap(1.0, max_precondition_size=8, stacked="w")])
+def test_steps_keep_their_size_while_soap_finds_a_basis(old):
+    """Each layer, row and column has a scale of its own, and a new basis mixes the last two."""
+    rng = np.random.default_rng(0)
+    scales = np.einsum("i,j,k->ijk", [1, 100], np.logspace(-4, 0, 8), np.logspace(-4, 0, 16))
+    grads = {"w": np.float32(scales * rng.standard_normal((80, *scales.shape)))}
+    params, soap = tree(w=scales.shape), optx.soap(1.0, weight_decay=0.0, stacked="w")
+
+    def sizes(tx, state, steps):
+        own = {"w": grads["w"][steps]}
+        state, updates = jax.lax.scan(lambda s, g: tx.update(g, s, params)[::-1], state, own)
+        return state, np.sqrt(np.square(updates["w"]).mean((2, 3)))
+
+    state, before = sizes(old, old.init(params), slice(50))
+    _, after = sizes(soap, optx.migrate(state, soap, params, previous=old), slice(50, None))
+    assert after.max() < 2 * before[-10:].mean()
+    assert after[0].min() > before[-10:].mean() / 3
+
+
 def test_soap_keeps_no_basis_of_another_cut():
     cuts = ("stack in out", "in stack out")
     params, (old, new) = tree(w=(2, 2, 2)), (optx.soap(1.0, matrices={"w": x}) for x in cuts)
