@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from optx.base import trees
 from optx.base.types import Tree
 from optx.migration import nested
 from optx.migration.parts import Array, Part
+from optx.model.views import Shape
 from optx.storage.formats import Stored
 from optx.wrappers.buffers import Entry
 
@@ -73,21 +74,35 @@ def unpacked(
     buffers = [shapes[key] for key in keys if key.startswith("buffers/")]
     whole = [key for key in keys if key.startswith("whole/")]
     own = {path: described.leaves[path].values() for path in params if path in described.leaves}
-    packed = [path for path, slots in own.items() if any(x.offset is not None for x in slots)]
-    rest = [path for path in own if path not in packed]
-    if [np.shape(params[path]) for path in rest] == [shapes[key] for key in whole]:
+    wanted, have = [shapes[key] for key in whole], {path: np.shape(params[path]) for path in own}
+    rest = [path for path, slots in own.items() if all(x.offset is None for x in slots)]
+    if [have[path] for path in rest] != wanted:  # Sharded leaves stayed whole, as no recipe tells.
+        rest = _first(have.items(), wanted)
+        rest = rest if rest == _first(reversed(have.items()), wanted[::-1])[::-1] else []
+    packed = [path for path in own if path not in rest]
+    if len(rest) == len(whole):
         for dtype in (dtype_of, lambda x: wide_dtype([x])):  # Inside kahan, pack saw float32.
-            entries = list(_entries({p: (dtype(params[p]).name, params[p].shape) for p in packed}))
+            entries = list(_entries({p: (dtype(params[p]).name, have[p]) for p in packed}))
             ends = {entry.buffer: (entry.offset + math.prod(entry.shape),) for entry in entries}
             if list(ends.values()) == buffers:
                 return entries, dict(zip(whole, rest, strict=True))
     raise ValueError(
         "The old state has buffers of pack in format 1, which don't record their leaves, and the "
-        "leaves that previous packs don't fill them."
+        "leaves that previous packs don't fill them. If some were sharded, list those in its "
+        "exclude, and migrate with no mesh set."
     )
 
 
-def _entries(keys: Mapping[str, tuple[str, tuple[int, ...]]]) -> Iterator[Entry]:
+def _first(leaves: Iterable[tuple[str, Shape]], shapes: list[Shape]) -> list[str]:
+    """The earliest of `leaves` that have these `shapes` in this order, as far as there are any."""
+    found: list[str] = []
+    for path, shape in leaves:
+        if len(found) < len(shapes) and shape == shapes[len(found)]:
+            found.append(path)
+    return found
+
+
+def _entries(keys: Mapping[str, tuple[str, Shape]]) -> Iterator[Entry]:
     buffers = []
     for _, same_dtype in itertools.groupby(
         sorted(keys, key=keys.__getitem__), lambda p: keys[p][0]

@@ -166,6 +166,13 @@ def test_format_1_buffers_find_their_leaves():
         optx.migrate(FORMAT_1["pack"], ADAM, models.SMALL, previous=optx.pack(ADAM, 8))
 
 
+def test_format_1_buffers_leave_out_what_was_sharded():
+    """As a sharded leaf did, the large one stayed whole although `previous` would pack it."""
+    params = nnx.state(models.Layers())
+    state = optx.migrate(FORMAT_1["nnx pack"], ADAM, params, previous=optx.pack(ADAM))
+    assert_has_one_step(state, params)
+
+
 @pytest.mark.parametrize("name", ["int8", "lazy bfloat16", "nnx pack"])
 def test_format_1_fails_in_a_plain_restore(name, tmp_path):
     if name == "nnx pack":
