@@ -1,41 +1,85 @@
 """Refuse, in one error, all that a migration would lose without being asked to."""
 
-from collections.abc import Collection, Sequence
+import functools
+import glob
+import re
+from collections.abc import Collection, Iterator, Sequence
 
-from optx.base import trees
+from optx.base import masks, trees
 
 _MOST = 8
 
 
 class Losses:
-    """What would be lost, with the leaves that each loss concerns."""
+    """What would be lost, and what the argument `afresh` accepts.
 
-    def __init__(self) -> None:
-        self._losses: list[tuple[str, str | None, str]] = []
+    Attributes:
+        leaves: The paths that `afresh` names, once `resolve` has been called.
+        slots: Those of `names` that it has.
+        names: What it may name besides leaves.
+    """
+
+    def __init__(self, afresh: masks.Patterns) -> None:
+        self.afresh = masks.as_patterns("afresh", afresh)
+        self.names: set[str] = set()
+        self.leaves: set[str] = set()
+        self.slots: set[str] = set()
+        self._paths: list[str] = []
+        self._losses: list[tuple[str, str | None, str | None]] = []
+
+    def resolve(self, paths: list[str], names: Collection[str]) -> None:
+        """Read `afresh` as some of the `names` of slots, and patterns over `paths`."""
+        self._paths = paths
+        self.names.update(names)
+        self.slots = self.names.intersection(self.afresh)
+        self.leaves = self._matched(*(x for x in self.afresh if x not in self.names))
 
     def add(self, loss: str, path: str | None = None, *, afresh: str | None = None) -> None:
         """Note a loss that the user accepts by naming `afresh`, or else the leaf's `path`."""
-        self._losses.append((loss, path, afresh or path or ""))
+        self._losses.append((loss, path, afresh))
 
-    def refuse(self, accepted: Collection[str]) -> None:
-        """Raise if there are any besides the `accepted` ones."""
-        paths: dict[str, dict[str, None]] = {}
-        for loss, path, name in self._losses:
-            if name not in accepted:
-                paths.setdefault(loss, {}).update({} if path is None else {path: None})
-        if not paths:
+    def refuse(self) -> None:
+        """Raise if there are any that `afresh` doesn't accept."""
+        losses = [
+            (loss, path, name)
+            for loss, path, name in self._losses
+            if not (name in self.slots if name else path in self.leaves)
+        ]
+        if not losses:
             return
+        paths: dict[str, dict[str, None]] = {}
+        for loss, path, _ in losses:
+            paths.setdefault(loss, {}).update({} if path is None else {path: None})
         lines = "".join(
             f"\n- {loss}{': ' * bool(x)}{listed(list(x))}." for loss, x in paths.items()
         )
-        names = list(
-            dict.fromkeys(name or "*" for *_, name in self._losses if name not in accepted)
-        )
-        patterns = f", or patterns for all {len(names)}" if len(names) > _MOST else ""
+        lost = {path or "" for _, path, name in losses if not name}
+        names = (name for *_, name in losses if name)
+        remedy = list(dict.fromkeys([*self.afresh, *names, *self._patterns(lost)]))
         raise ValueError(
             f"Some of the old state would be lost:{lines}\n"
-            f"To go on without it, pass afresh={names[:_MOST]!r}{patterns}."
+            f"To go on without it, pass afresh={remedy!r}."
         )
+
+    def _matched(self, *patterns: str) -> set[str]:
+        taken = masks.matches("afresh", patterns, self._paths)
+        return {path for path, is_taken in zip(self._paths, taken, strict=True) if is_taken}
+
+    def _patterns(self, lost: set[str]) -> Iterator[str]:
+        """Patterns for just the `lost` leaves, and few of them even for a large model."""
+        left, matched = set(lost), functools.cache(self._matched)
+        for path in (path for path in sorted(lost) if path in left):
+            exact = glob.escape(path) or "*"
+            exact = f"[{exact[0]}]{exact[1:]}" if exact in self.names else exact
+            keys = exact.split("/")
+            wider = [
+                *("/".join([*keys[:n], "*"]) for n in range(len(keys))),
+                *("/".join(["*", *keys[-n:]]) for n in range(1, len(keys))),
+                re.sub(r"\d+", "*", exact),
+            ]
+            pattern = next((x for x in wider if len(lost) > _MOST and matched(x) <= lost), exact)
+            left -= matched(pattern)
+            yield pattern
 
 
 def listed(paths: Sequence[str]) -> str:

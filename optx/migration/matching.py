@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from optx.base import masks, trees
+from optx.base import trees
 from optx.migration import optax_states
+from optx.migration.declaring import UNCLEAR
 from optx.migration.losses import Losses
 from optx.migration.parts import UNKNOWN_PART, WINDOW, LeafSlot, Part, can_grow, holders
 
@@ -19,7 +20,6 @@ class Matcher:
         olds: list[Part],
         news: list[Part],
         paths: Collection[str],
-        afresh: tuple[str, ...],
         trust: tuple[str, ...],
         losses: Losses,
     ) -> None:
@@ -36,9 +36,10 @@ class Matcher:
         if unknown := set(trust) - names:
             raise ValueError(f"trust has {min(unknown)!r}, but the slots are {sorted(names)}.")
         known = list(dict.fromkeys([*paths, *self.held]))
-        chosen = masks.matches("afresh", [x for x in afresh if x not in names], known)
-        self.fresh_slots = names.intersection(afresh)
-        self.fresh_leaves = {path for path, taken in zip(known, chosen, strict=True) if taken}
+        # A leaf may be called as a slot is. Unless tx drops that slot, the leaf is the lesser loss.
+        kept = {name for own in self.wanted.values() for name in own} - {WINDOW}
+        losses.resolve(known, names - kept.intersection(known))
+        self.fresh_slots, self.fresh_leaves = losses.slots, losses.leaves
 
     def match(self) -> None:
         """Fill in the `sources` of each new part."""
@@ -106,7 +107,8 @@ class Matcher:
         bases = [x for x in old.declared.relative_to if x in self.held[path]]
         had, wanted = _meaning(old, bases), _meaning(slot, offered)
         if had != wanted:
-            return _changed(name, had, wanted)
+            stock = (x for part in self.news if not part.native for x in part.leaves.get(path, ()))
+            return _changed(name, had, wanted, {name, *self.trust, *stock})
         if lost := [basis for basis in bases if basis not in offered]:
             return f"{name} can't go on without {', '.join(lost)}"
         if slot.declared.shape and slot.shape and old.view != slot.view:
@@ -117,7 +119,7 @@ class Matcher:
         if None in corrections and any(corrections) and not slot.declared.joins:
             return (
                 f"one rule corrects the bias of {name}, and the other doesn't say whether it does "
-                f"(give its Slot debiased_by, or pass trust={name!r} to copy the slot as it is)"
+                f"(give its Slot debiased_by, or copy it as it is with trust={[*self.trust, name]})"
             )
         return None
 
@@ -140,7 +142,7 @@ class Matcher:
     def _note_dropped(self) -> None:
         for path in (path for path in self.held if path not in self.fresh_leaves):
             if path not in self.paths:
-                loss = "Old leaves match nothing in params (map those that moved with renamed=)"
+                loss = "Old leaves match nothing in params (migrate follows moves with renamed=)"
                 self.losses.add(loss, path)
                 continue
             for old in (x for x in self.olds if path in x.leaves and x.traits.evaluate):
@@ -148,10 +150,12 @@ class Matcher:
                 dropped = sorted(name for name in old.leaves[path] if name not in wanted)
                 if dropped and self.fresh_slots.isdisjoint(dropped):
                     loss = "The weight average that eval_params gives has no place in tx"
-                    self.losses.add(loss, afresh=dropped[0])
+                    is_kept = any(dropped[0] in own for own in self.wanted.values())
+                    self.losses.add(loss, path, afresh=None if is_kept else dropped[0])
 
     def _note_windows(self) -> None:
         trained = {path for new in self.news for path in (*new.leaves, *new.counts)}
+        thawed = _stepped(self.news) - _stepped(self.olds)
         for old in (part for part in self.olds if part in self.open):
             heirs = [x for x in self.news if any(y.get(WINDOW) is old for y in x.sources.values())]
             summed = {path for new in self.news if new.kind == WINDOW for path in new.leaves}
@@ -159,7 +163,10 @@ class Matcher:
                 self.losses.add("An open accumulation window has no place in tx", afresh=WINDOW)
             for new in heirs:
                 for path in new.leaves:
-                    if not self.open.intersection(self.held.get(path, {}).get(WINDOW, ())):
+                    windows = self.open.intersection(self.held.get(path, {}).get(WINDOW, ()))
+                    # Around groups, a window has room for a frozen leaf that had no gradients.
+                    sums = (x.leaves[path][WINDOW].lazy() for x in windows)
+                    if not windows or (path in thawed and not any(x().any() for x in sums)):
                         loss = "An open window would be a partial mean for leaves that it lacks"
                         self.losses.add(loss, path, afresh=WINDOW)
 
@@ -196,6 +203,10 @@ def _fields(part: Part) -> list[str]:
     return sorted({name.partition("/")[0] or "root" for name in learned})
 
 
+def _stepped(parts: list[Part]) -> set[str]:
+    return {path for x in parts if not x.auxiliary for path in (*x.leaves, *x.counts)}
+
+
 def _own_slots(side: Mapping[str, Mapping[str, list[Part]]], path: str) -> list[str]:
     slots = side.get(path, {})
     return sorted(name for name in slots if not all(part.auxiliary for part in slots[name]))
@@ -212,9 +223,11 @@ def _meaning(slot: LeafSlot, others: Collection[str]) -> str | None:
     return None if bases and not set(bases).intersection(others) else slot.declared.meaning
 
 
-def _changed(name: str, had: str | None, wanted: str | None) -> str:
+def _changed(name: str, had: str | None, wanted: str | None, trust: set[str]) -> str:
+    if had == UNCLEAR:
+        return f"the meaning of {name} is {had}"
     before, after = (repr(x) if x else "the usual one" for x in (had, wanted))
-    remedy = f"pass trust={name!r} if you know that the two are the same"
+    remedy = f"pass trust={sorted(trust)} if you know that the two are the same"
     if had and had.startswith(optax_states.STOCK):
         remedy = "write previous in optx's names"
     return f"the meaning of {name} is {before} in previous and {after} in tx ({remedy})"

@@ -79,7 +79,7 @@ def migrate(
         _rename(parts, renamed)
         return parts
 
-    return filled(olds, tx, params, step, Losses(), afresh, trust)
+    return filled(olds, tx, params, step, Losses(afresh), trust)
 
 
 def filled(
@@ -88,11 +88,10 @@ def filled(
     params: Params,
     step: int | None,
     losses: Losses,
-    afresh: masks.Patterns = (),
-    trust: str | Sequence[str] = (),
+    trust: str | Sequence[str],
 ) -> State:
     """`tx.init(params)`, filled from the parts that `olds_for(its parts, its recipe)` gives."""
-    options = masks.as_patterns("afresh", afresh), masks.as_patterns("trust", trust)
+    trust = masks.as_patterns("trust", trust)
     step = None if step is None else checks.whole("step", step, least=0)
     if any(map(jax_names.is_traced, jax.tree.leaves(params))):
         raise TypeError("params is traced, but a migration reads values; call it outside jit.")
@@ -101,13 +100,12 @@ def filled(
     news, recipe = read(draft.outline, model), declaring.described(tx, params)
     declaring.declare(news, recipe, model)
     olds = olds_for(news, recipe)
-    matcher = Matcher(olds, news, model.params, *options, losses)
+    matcher = Matcher(olds, news, model.params, trust, losses)
     matcher.match()
-    accepted = matcher.fresh_leaves | matcher.fresh_slots
-    losses.refuse(accepted)
+    losses.refuse()
     olds = [part for part in olds if not matcher.declines(part)]
     moves = list(counters.carry(olds, news, draft, step, losses))
-    losses.refuse(accepted)
+    losses.refuse()
     draft.fill(moves)
     return draft.get(draft.outline)
 

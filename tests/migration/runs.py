@@ -1,12 +1,15 @@
 """Short runs to migrate, and the plain data that a checkpoint of one restores to."""
 
+import ast
 import functools
+import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import serialization
 
 RATE = optax.linear_schedule(0.02, 0.01, 10)
@@ -47,3 +50,10 @@ def assert_goes_on(old, state, new, migrated, params, rtol=2e-5):
 
 def plain(state):
     return serialization.msgpack_restore(serialization.to_bytes(state))
+
+
+def remedy(option, call, *args, **kwargs):
+    """The value that the call's error offers for `option`."""
+    with pytest.raises(ValueError, match=f"{option}=") as error:
+        call(*args, **kwargs)
+    return ast.literal_eval(re.search(rf"{option}=(\[.*?'\])", str(error.value))[1])

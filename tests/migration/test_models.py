@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests.migration.runs import RATE, gradient, next_update, plain, run, tree
+from tests.migration.runs import RATE, gradient, next_update, plain, remedy, run, tree
 
 PARAMS = tree()
 ADAM = optx.adam(RATE)
@@ -40,6 +40,35 @@ def test_a_removed_leaf_that_was_frozen_needs_previous_params():
     with pytest.raises(ValueError, match="previous_params"):
         optx.migrate(state, ADAM, params, previous=old)
     assert optx.migrate(state, ADAM, params, previous=old, previous_params=PARAMS).leaf_counts == 3
+
+
+def test_the_remedy_for_a_large_model_is_short_and_takes_only_what_is_lost():
+    params = {f"layer{i}": tree() for i in range(12)} | {"head": tree()}
+    muon = optx.muon(RATE, matrices={"layer*/kernel": "matrix", "head/*": "adamw"})
+    state = muon.init(params)._replace(leaf_counts=jnp.ones(26, int))
+    afresh = remedy("afresh", optx.migrate, state, ADAM, params, previous=muon, afresh="head/bias")
+    assert afresh == ["head/bias", "layer*/kernel"]
+    migrated = optx.migrate(state, ADAM, params, previous=muon, afresh=afresh)
+    assert migrated.leaf_counts.tolist() == [0, 1] + [1, 0] * 12
+
+
+@pytest.mark.parametrize("name", ["w[0]", "weights", "window", "mu"])
+def test_the_remedy_names_a_leaf_that_looks_like_a_slot_or_a_pattern(name):
+    tx = optx.average_weights(ADAM, 0.9)
+    state, params = run(tx, tree(bias=(3,), **{name: (4,)})), tree(bias=(3,), **{name: (2,)})
+    afresh = remedy("afresh", optx.migrate, state, tx, params, previous=tx)
+    migrated = optx.migrate(state, tx, params, previous=tx, afresh=afresh)
+    assert migrated.inner.leaf_counts.tolist() == migrated.average.leaf_counts.tolist() == [3, 0]
+
+
+def test_freezing_one_leaf_costs_no_other_its_average():
+    old = optx.average_weights(ADAM, 0.9)
+    state, new = run(old, PARAMS), optx.groups({"bias": None}, old)
+    afresh = remedy("afresh", optx.migrate, state, new, PARAMS, previous=old)
+    migrated = optx.migrate(state, new, PARAMS, previous=old, afresh=afresh)
+    np.testing.assert_array_equal(
+        *(optx.eval_params(x, PARAMS)["kernel"] for x in (migrated, state))
+    )
 
 
 def test_paths_that_gained_a_prefix_need_a_rename():

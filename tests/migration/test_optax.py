@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import optx
-from tests.migration.runs import RATE, assert_goes_on, plain, run, tree
+from tests.migration.runs import RATE, assert_goes_on, plain, remedy, run, tree
 
 PARAMS = tree()
 SHARED = [
@@ -29,9 +29,7 @@ def test_takes_over_from_optax(name, options):
 def test_hands_back_to_optax(name, options):
     old, new = (getattr(library, name)(RATE, **options) for library in (optx, optax))
     state = run(old, PARAMS)
-    with pytest.raises(ValueError, match=r"a slot of Optax's.* trust="):
-        optx.migrate(plain(state), new, PARAMS, previous=old)
-    trust = ["mu", "nu", "trace"][: len(state.slots)]
+    trust = remedy("trust", optx.migrate, plain(state), new, PARAMS, previous=old)
     migrated = optx.migrate(plain(state), new, PARAMS, previous=old, trust=trust)
     assert_goes_on(old, state, new, migrated, PARAMS)
 

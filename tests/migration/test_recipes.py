@@ -90,6 +90,14 @@ def test_a_leaf_thawed_in_an_open_window_takes_no_partial_step():
     assert optx.migrate(state, new, PARAMS, previous=old, afresh="window").micro_step == 0
 
 
+def test_a_leaf_thawed_under_an_open_window_needs_its_gradients():
+    old, new = (optx.accumulate(x, 2) for x in (optx.groups({"bias": None}, ADAM), ADAM))
+    assert optx.migrate(run(old, PARAMS, 1), new, PARAMS, previous=old).micro_step == 1
+    _, state = old.update({**PARAMS, "bias": None}, old.init(PARAMS), PARAMS)
+    with pytest.raises(ValueError, match="partial mean for leaves that it lacks: 'bias'"):
+        optx.migrate(plain(state), new, PARAMS, previous=old)
+
+
 def test_a_leaf_that_restarts_keeps_its_share_of_the_window():
     tx = optx.accumulate(ADAM, 4)
     state = run(tx, PARAMS, 7)

@@ -34,6 +34,7 @@ def import_state(
     *,
     step: int | None = None,
     afresh: masks.Patterns = (),
+    trust: str | Sequence[str] = (),
 ) -> State:
     """The state of `tx` for `params` that goes on from a PyTorch optimizer's.
 
@@ -52,6 +53,7 @@ def import_state(
         step: Where the schedule goes on: `scheduler.last_epoch`. It is needed for `SGD` and `Muon`,
             which count no steps. The default is the largest count of any parameter.
         afresh: What to leave behind: patterns of leaves, or names of slots or torch's parameters.
+        trust: Names of slots to copy although their meaning changes.
 
     Examples:
         >>> import numpy as np, optx
@@ -68,11 +70,10 @@ def import_state(
     """
     if not callable(convert):
         raise TypeError(f"convert is {convert!r}; pass convert=, from named weights to params.")
-    groups, losses = state_dicts.groups_of(state_dict), Losses()
-    saved, afresh = state_dicts.by_name(groups, names), masks.as_patterns("afresh", afresh)
-    in_torch = {key for name, own in saved.items() for key in (name, *own.unknown)}
+    groups, losses = state_dicts.groups_of(state_dict), Losses(afresh)
+    saved, afresh = state_dicts.by_name(groups, names), losses.afresh
     leaves = dict(zip(*trees.flatten(params)[:2], strict=True))
-    patterns = [x for x in afresh if x not in in_torch or x in leaves]
+    losses.names |= {x for name, own in saved.items() for x in (name, *own.unknown)} - set(leaves)
 
     def olds(news: list[Part], recipe: list[Part]) -> list[Part]:
         steps = max((own.step for own in saved.values()), default=0)
@@ -90,7 +91,7 @@ def import_state(
                 raise ValueError(f"{error}{_TRAINERS_ORDER}") from error
             raise
         for name in sorted(kept.keys() - {x for own in owners.values() for x in own}):
-            losses.add("convert leaves out parameters that have state", name)
+            losses.add("convert leaves out parameters that have state", name, afresh=name)
         part = Part("rule", steps=[np.array(steps)])
         for path, own in arrays.items():
             states = [kept[name] for name in owners[path]]
@@ -100,7 +101,7 @@ def import_state(
             _note_losses(path, states, part.leaves[path], wanted.get(path, {}), losses)
         return [part]
 
-    return filled(olds, tx, params, step, losses, patterns)
+    return filled(olds, tx, params, step, losses, trust)
 
 
 def _wanted(news: list[Part], path: str) -> dict[str, LeafSlot]:
@@ -122,7 +123,8 @@ def _carried(saved: dict[str, Saved], wanted: set[str], afresh: Sequence[str]) -
             raise ValueError(
                 f"The state of {name!r} has {listed(strange)}, which import_state can't read. If "
                 "that is 8-bit state, such as bitsandbytes', dequantize it to exp_avg and "
-                f"exp_avg_sq in PyTorch first. To go on without it, pass afresh={strange!r}."
+                "exp_avg_sq in PyTorch first. To go on without it, pass "
+                f"afresh={[*afresh, *strange]}."
             )
         if "z" in own.slots and not own.group.get("train_mode", True):
             raise ValueError(
