@@ -46,6 +46,7 @@ class Slot:
             of a `nonnegative` slot that doesn't join start at the largest value of the old rows.
         relative_to: The slots in whose units or coordinates it is held. It can't go on without
             them. Where a leaf has none of them, or they have only just joined, it has no `meaning`.
+            When one joins, `migrate` sets each matrix of a `nonnegative` slot to its mean.
         meaning_at: In place of `meaning`, a function of the sizes of `g` that gives it.
 
     Examples:

@@ -57,8 +57,6 @@ class Layout(NamedTuple):
     @classmethod
     def read(cls, keys: Iterable[str], flat: trees.Flat) -> "Layout":
         """The layout that `keys` describe."""
-        if any(":" not in key for key in keys):
-            raise ValueError("The state of pack is in format 1; convert it with optx.migrate.")
         positions = {path: position for position, path in enumerate(flat.paths)}
         buffers: dict[int, list[int]] = {}
         for entry in sorted(map(Entry.parse, keys), key=lambda e: (*e[:2], math.prod(e.shape))):

@@ -21,9 +21,15 @@ from optx.wrappers import inner
 from optx.wrappers.buffers import Layout
 
 
+def _layout(state: "PackState", flat: trees.Flat) -> Layout:
+    if state.manifest is None:
+        raise ValueError("The state of pack is in format 1; convert it with optx.migrate.")
+    return Layout.read(state.layout, flat)
+
+
 def _evaluate(state: "PackState", params: Params) -> Params:
     flat = trees.flatten(params)
-    layout = Layout.read(state.layout, flat)
+    layout = _layout(state, flat)
     packed = traits.evaluated(state.inner, layout.join(flat.leaves))
     return layout.split(packed, flat.leaves, state.count)
 
@@ -96,7 +102,7 @@ def pack(
             return updates, state
         leaves, places = line_up(updates, params)
         grads = trees.flatten(places.unflatten(leaf.as_passed for leaf in leaves))
-        layout = Layout.read(state.layout, grads)
+        layout = _layout(state, grads)
         gate, lazy = Gate.of(extra), traits.any_part(state.inner, "lazy")
         packed = set(itertools.chain(*layout.buffers))
         for leaf in leaves:

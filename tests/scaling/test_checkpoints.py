@@ -120,6 +120,8 @@ def test_format_1_pack_opens_through_migrate():
     tx, saved = format1.RECIPES["pack"], saved_run(format1, "pack")
     state = optx.migrate(saved["state"], tx, format1.PARAMS, previous=tx)
     assert_takes_the_saved_step(tx, state, saved)
+    with pytest.raises(ValueError, match="in format 1; convert it"):  # As its pickle opens.
+        tx.update(format1.PARAMS, state._replace(layout={}, manifest=None), format1.PARAMS)
 
 
 def test_format_1_bytes_open_through_migrate():
