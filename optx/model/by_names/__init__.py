@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from optx.base import trees
 from optx.model.by_names import axes, heads, kinds
 from optx.model.by_names.leaves import Leaf, Model
+from optx.model.by_names.network import Network
 from optx.model.roles import Role
 
 
@@ -34,9 +35,11 @@ def outer_layers(
     model: Model, roles: Mapping[str, Role], given: Collection[str]
 ) -> dict[str, Role]:
     """New roles for the linear maps that aren't hidden. The user has settled those in `given`."""
-    maps = (x for x in model.leaves if roles[x.path].kind == "hidden")
-    outer = {x.path: Role("embedding", roles[x.path].axes) for x in maps if kinds.embeds(x)}
-    certain, doubtful = ([x.leaf.path for x in group] for group in heads.find(model, roles))
+    net = Network(model, roles)
+    # A layer that takes an embedding's width to another comes after the embedding.
+    firsts = (x.leaf for x in net.layers if x.inputs not in net.widths - {x.outputs})
+    outer = {x.path: Role("embedding", roles[x.path].axes) for x in firsts if kinds.embeds(x)}
+    certain, doubtful = ([x.leaf.path for x in group] for group in heads.find(net))
     if not any(path in given for path in doubtful):
         reason = f"which of {_listed(doubtful)} are hidden matrices and which are not"
         outer = {path: Role("unsure", reason=reason) for path in doubtful} | outer

@@ -4,6 +4,8 @@ import re
 from typing import TypeAlias
 
 from optx.model.by_names.leaves import (
+    ATTENTION,
+    COLORS,
     CONVOLUTION,
     FUSED,
     HEAD,
@@ -11,6 +13,7 @@ from optx.model.by_names.leaves import (
     OUT_OF_HEADS,
     Leaf,
     Model,
+    is_numbered,
     words,
 )
 from optx.model.roles import Shape
@@ -42,8 +45,7 @@ def axes_of(leaf: Leaf, model: Model) -> Axes | None:
     # Weight normalization keeps a convolution's kernel under a name of its own.
     around = leaf.label | words(leaf.owner if leaf.is_kernel else "".join(leaf.module[-1:]))
     is_convolution = bool(around & CONVOLUTION)
-    is_expert = words(leaf.path) & {"expert", "experts", "moe"} and not leaf.in_attention
-    if is_expert and not is_convolution:
+    if _is_expert(leaf, model) and not is_convolution:
         return _experts(leaf, model)
     if len(shape) == 3 and bias == shape[1:] and bias[0] != shape[0] and not _is_torch_like(leaf):
         return IN, OUT, OUT
@@ -86,13 +88,23 @@ def _convolution(leaf: Leaf, outputs: int | None = None) -> Axes | None:
     fitting = [axis for axis in (usual, swapped) if outputs in (None, shape[axis])]
     window = [size for axis, size in enumerate(shape) if axis not in (usual, swapped)]
     # torch, Keras and Haiku swap the channels of a transposed convolution; Flax and Equinox don't.
-    enlarges = leaf.label & {"up", "upsample", "upscale"} and window[0] % 2 == 0
+    # An even window changes an image's size, and only a name could say in which direction.
+    resizes = window[0] % 2 == 0 and shape[1] > COLORS and not leaf.in_attention
+    enlarges = resizes and (len(window) > 1 or leaf.label & {"up", "upsample", "upscale"})
     is_transposed = (enlarges or leaf.label & {"transpose", "deconv", "upconv"}) and not leaf.owner
     may_be_swapped = is_transposed and (_is_torch_like(leaf) or "_transpose" in leaf.path)
     may_be_reversed = not outputs and max(window) > max(shape[usual], shape[swapped])
     if not fitting or (len(fitting) > 1 and may_be_swapped) or may_be_reversed:
         return None
     return tuple(OUT if axis == fitting[0] else IN for axis in range(rank))
+
+
+def _is_expert(leaf: Leaf, model: Model) -> bool:
+    """Whether its path says so, or a router beside it has as many outputs as its first axis."""
+    routers = (x for x in model.beside(leaf) if x.is_kernel and x.label & {"router", "gate"})
+    is_routed = any(min(model.arrays.get(x, [0])) == (leaf.shape or ())[0] for x in routers)
+    path = words(leaf.path)
+    return bool(is_routed or path & {"expert", "experts", "moe"}) and not path & ATTENTION
 
 
 def _experts(leaf: Leaf, model: Model) -> Axes | None:
@@ -184,7 +196,9 @@ def _by_the_width(leaf: Leaf, model: Model) -> Axes | None:
 def _width_around(leaf: Leaf, model: Model) -> int | None:
     """The size of the norms of the block that holds `leaf`, which also show that it is no stack."""
     own = model.inside(leaf.module)
-    block = model.inside(leaf.module[:-1]) if len(leaf.module) > 1 or not model.table_shapes else []
+    outer = [leaf.module[:i] for i in reversed(range(len(leaf.module)))] or [()]
+    holder = next((x for x in outer if is_numbered(x[-1:])), outer[0])
+    block = model.inside(holder) if holder or not model.table_shapes else []
     for leaves in [x for x in block if x not in own], own:  # Its own norms may be of each head.
         gains = {(x.shape or (), x.stacked) for x in leaves if x.is_gain and x.shape}
         if any(len(shape) > 1 or stacked != leaf.stacked for shape, stacked in gains):

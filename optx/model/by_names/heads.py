@@ -1,8 +1,6 @@
 """Find a model's output layers: by name, by a table's length, or as the layers that feed none."""
 
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from optx.model.by_names.leaves import (
@@ -11,12 +9,12 @@ from optx.model.by_names.leaves import (
     INTO_HEADS,
     LONG_TABLE,
     PROJECTION,
-    Model,
-    Names,
+    is_numbered,
     words,
 )
 from optx.model.by_names.network import Layer, Network, is_chain
-from optx.model.roles import Role
+
+_LAST = frozenset({"out", "output", "final"})
 
 
 class Heads(NamedTuple):
@@ -26,32 +24,36 @@ class Heads(NamedTuple):
     doubtful: Sequence[Layer] = ()
 
 
-def find(model: Model, roles: Mapping[str, Role]) -> Heads:
+def find(net: Network) -> Heads:
     """The output layers among the leaves that have been taken for hidden matrices so far."""
-    net = Network(model, roles)
-    known = [x for x in net.layers if _is_named(x, net)]
+    named = [x for x in net.layers if _is_named(x, net)]
+    taken = {x.inputs for x in named}
+    known = [x for x in named if x.outputs not in taken - {x.inputs} or not net.is_only_source(x)]
     ends = [x for x in net.loose_ends() if x not in known and _is_attached(x, net)]
-    kinds = {role.kind for role in roles.values()}
-    elsewhere = "head" in kinds or any(x.label & HEAD for x in net.unseen)
-    if not (known or elsewhere):
-        onto_rows = [x for x in ends if any(x.outputs == shape[0] for shape in net.tables)]
+    if not (known or net.has_head):
+        onto_rows = [x for x in ends if x.outputs in net.rows]
         heads = Heads(onto_rows) if onto_rows else _onto_a_hidden_width(net)
         if heads.doubtful:
             return heads
         known, ends = list(heads.certain), [x for x in ends if x not in heads.certain]
-    if tables := [x for x in ends if _may_be_table(x, net)]:
+    one_hot = [x for x in net.free if x.inputs in net.rows and x.inputs > LONG_TABLE * x.outputs]
+    one_hot = [x for x in one_hot if x not in known and not net.has_source(x)]
+    if tables := one_hot + [x for x in ends if _may_be_table(x, net)]:
         return Heads(known, tables)
 
     dense = [x for x in ends if not x.convolution]
     plain = [x for x in dense if _feeds_nothing(x, dense, net)]
-    if known or elsewhere:
-        return Heads(known + plain)
-    if len(dense) == 1 and not net.has_table and not _may_be_halved(dense[0], net):
+    if known or net.has_head:
+        # Only the repetition of blocks tells a narrow gate from a second head.
+        may_be_gate = net.has_table and not net.blocks and any(x.outputs > 1 for x in plain)
+        return Heads(known, plain) if may_be_gate else Heads(known + plain)
+    is_last = len(dense) == 1 and (not net.has_table or net.words(dense[0]) & _LAST)
+    if is_last and not _may_be_halved(dense[0], net):
         return Heads(dense)  # The outputs come from somewhere.
     if dense:
         return Heads(plain, [x for x in dense if x not in plain])
     if ends:
-        return Heads(ends) if len(ends) == 1 else Heads(doubtful=ends)
+        return Heads(ends) if len(ends) == 1 and not ends[0].widens else Heads(doubtful=ends)
     heads = _end_of_a_loop(net)
     return heads if any(heads) else Heads(doubtful=_hidden_ends(net))
 
@@ -62,7 +64,7 @@ def _is_named(layer: Layer, net: Network) -> bool:
     if leaf.in_attention:
         return False
     own = leaf.label - {"layer", "conv", "proj", "linear", "dense", "fc"}
-    if len(names) == 1 and layer == series[-1] and own in ({"output"}, {"final"}, {"out"}):
+    if len(names) == 1 and layer == series[-1] and len(own) == 1 and own < _LAST:
         # An `out` may also be that of the model's only block.
         has_keys = any(x.label & (INTO_HEADS | FUSED) for x in net.model.beside(leaf))
         return own != {"out"} or (net.model.has_layers and not has_keys and not net.has_table)
@@ -71,17 +73,18 @@ def _is_named(layer: Layer, net: Network) -> bool:
         return False
     module = names[: named[0] + 1]
     if net.repeats(layer):
-        in_block = _is_numbered(module[:-1]) or (leaf.stacked and len(module) > 1)
-        return not in_block and not any(layer.fits(x) for x in net.layers if x != layer)
+        in_block = is_numbered(module[:-1]) or (leaf.stacked and len(module) > 1)
+        return not in_block and not net.feeds(layer)
     before = series[: series.index(layer) + 1]
     inside = (x for x in net.layers if net.names(x)[: len(module)] == module)
-    return not any(layer.fits(x) for x in inside if x not in before)
+    feeds_table = names != module and layer.outputs in net.widths - net.rows
+    return not feeds_table and not any(layer.fits(x) for x in inside if x not in before)
 
 
 def _is_attached(end: Layer, net: Network) -> bool:
     """Whether anything shows that it belongs to the same network as the other leaves."""
     is_only_dense = [x for x in net.layers if not x.convolution] == [end] != net.layers
-    if is_only_dense or any(end.outputs == shape[0] for shape in net.tables):
+    if is_only_dense or end.outputs in net.rows:
         return True
     return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > LONG_TABLE * end.inputs)
 
@@ -95,8 +98,7 @@ def _may_be_table(end: Layer, net: Network) -> bool:
 
 def _may_be_halved(end: Layer, net: Network) -> bool:
     """Whether it might give the mean and the deviation of another module's inputs."""
-    others = (x for x in net.layers if x.leaf.module != end.leaf.module)
-    return any(2 * x.inputs == end.outputs and not net.has_source(x) for x in others)
+    return any(2 * x.inputs == end.outputs for x in net.layers if x.leaf.module != end.leaf.module)
 
 
 def _feeds_nothing(end: Layer, ends: Sequence[Layer], net: Network) -> bool:
@@ -108,7 +110,7 @@ def _feeds_nothing(end: Layer, ends: Sequence[Layer], net: Network) -> bool:
         len(twins) > 1,  # Keys and values, or a mean and a deviation.
         end.widens and (net.has_table or end.outputs % end.inputs == 0),  # Fused parts.
         len(unfed) > takes_data and max(unfed) > end.outputs,  # A concatenation.
-        net.has_table and _is_numbered(net.names(end)[:-1]) and not net.ends_chain(end),
+        net.has_table and is_numbered(net.names(end)[:-1]) and not net.ends_chain(end),
         _may_be_halved(end, net),
     )
     return end.outputs == 1 or not any(doubts)
@@ -157,15 +159,11 @@ def _end_of_a_loop(net: Network) -> Heads:
 
 
 def _hidden_ends(net: Network) -> list[Layer]:
-    """In a model that shows no head, the layers that may be its ends although their sizes fit."""
-    for x in net.free:
-        if around := net.around_the_data(x):
-            return around
-    # A pointwise convolution may widen into each pixel's classes, which come in any number.
-    pointwise = (x for x in net.free if math.prod(x.leaf.shape or ()) == x.inputs * x.outputs)
-    odd = (x for x in pointwise if x.convolution and x.outputs % x.inputs and net.has_source(x))
-    return [x for x in odd if not any(x.fits(y) for y in net.layers)]
-
-
-def _is_numbered(names: Names) -> bool:
-    return any(re.search(r"\d", name) for name in names)
+    """In a model that shows no head, the layers that may be its ends all the same."""
+    if around := next(filter(None, map(net.around_the_data, net.free)), None):
+        return around
+    named = (x for x in net.free if net.blocks and x.leaf.label & _LAST)
+    # The last block may narrow to the result.
+    narrow = (x for x in net.blocks if all(y.outputs > x.outputs for y in net.series(x)[:-1]))
+    ends = [x for x in narrow if not (x.leaf.stacked or net.is_inner(x) or net.feeds(x))]
+    return ends + [x for x in named if x.outputs not in net.widths - {x.inputs}]

@@ -10,19 +10,22 @@ from optx.model.by_names.leaves import (
     INTO_HEADS,
     LONG_TABLE,
     OUT_OF_HEADS,
+    POSITIONS,
     PROJECTION,
     TABLE,
     Leaf,
     Model,
+    is_numbered,
     words,
 )
 from optx.model.roles import Role
 from optx.model.views import IN, OUT
 
-_TOKENS = {"pos", "position", "positions", "positional", "posemb", "cls", "token", "tokens", "tok"}
-_TOKENS |= {"codebook", "latents", "relpos", "prompt", "prompts", "prefix"}
-_MAP = {"weight", "weights", "kernel", "matrix", "einsum", "lora", "router", "hidden", "ffn", "u"}
-_MAP |= {"up", "down", "gate", "gating"} | PROJECTION | CONVOLUTION | FUSED | OUT_OF_HEADS | HEAD
+_TOKENS = {"cls", "token", "tokens", "tok", "codebook", "latents", "relpos", "prompt", "prompts"}
+_TOKENS |= {"prefix"} | POSITIONS
+_ARRAY = {"weight", "weights", "kernel", "matrix"}
+_MAP = {"einsum", "lora", "router", "hidden", "ffn", "u", "up", "down", "gate", "gating"}
+_MAP |= PROJECTION | CONVOLUTION | FUSED | OUT_OF_HEADS | HEAD
 _SHORT_WINDOW = 8  # No layer has so few features, but a causal convolution has so few taps.
 
 
@@ -58,8 +61,8 @@ def named_role(leaf: Leaf, model: Model) -> Role | None:
 
 def embeds(leaf: Leaf) -> bool:
     """Whether a linear map is named as an embedding, as one of patches is, and is in no block."""
-    is_numbered = leaf.stacked or re.search(r"\d", "".join(leaf.layer[-2:]))
-    return bool(leaf.label & TABLE) and not leaf.label & PROJECTION and not is_numbered
+    in_block = leaf.stacked or is_numbered(leaf.layer[-2:])
+    return bool(leaf.label & TABLE) and not leaf.label & PROJECTION and not in_block
 
 
 def _is_haiku_bias(leaf: Leaf, model: Model) -> bool:
@@ -68,7 +71,9 @@ def _is_haiku_bias(leaf: Leaf, model: Model) -> bool:
 
 
 def _is_table(leaf: Leaf) -> bool:
-    if (leaf.label | words(leaf.owner)) & (TABLE | _TOKENS | {"bias"}) or leaf.label == {"shared"}:
+    is_nameless = leaf.label & _ARRAY and not leaf.label & _MAP  # Such as `weights`.
+    label = leaf.label | words(leaf.owner + "".join(leaf.module[-1:] if is_nameless else ()))
+    if label & (TABLE | _TOKENS | {"bias"}) or leaf.label == {"shared"}:
         return True
     # An embedding's module may also hold layers, which have names of their own.
     return not leaf.is_kernel and not leaf.label & _MAP and bool(words(leaf.path) & TABLE)
@@ -117,8 +122,8 @@ def is_linear_map(leaf: Leaf, model: Model) -> bool:
 
 def _says_map(leaf: Leaf, model: Model) -> bool:
     own = leaf.label | (words(leaf.path) & {"lora", "experts"})
-    if leaf.is_kernel or own & _MAP or "experts" in own:
+    if leaf.is_kernel or own & (_MAP | _ARRAY | {"experts"}):
         return True
     if own & INTO_HEADS:  # Without keys or values, queries are learned tokens.
-        return any(x.label & (INTO_HEADS | FUSED | _MAP) for x in model.beside(leaf))
+        return any(x.label & (INTO_HEADS | _MAP | _ARRAY) for x in model.beside(leaf))
     return any(re.fullmatch("w[a-z]{0,2}", word) for word in own)

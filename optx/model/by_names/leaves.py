@@ -17,14 +17,17 @@ Names: TypeAlias = tuple[str, ...]
 INTO_HEADS = frozenset({"query", "key", "value", "q", "k", "v", "wq", "wk", "wv"})
 FUSED = frozenset({"qkv", "kv", "wqkv"})
 OUT_OF_HEADS = frozenset({"out", "output", "o", "wo"})
-HEAD = frozenset({"head", "classifier", "logits", "unembed", "unembedding", "readout", "pred"})
+HEAD = frozenset({"head", "heads", "classifier", "logits", "unembed", "unembedding", "readout"})
+HEAD |= {"pred"}
 CONVOLUTION = frozenset({"conv", "convolution", "deconv", "upconv"})
 PROJECTION = frozenset({"proj", "projection", "linear", "dense", "fc", "mlp", "modulation"})
 PROJECTION |= {"project", "mix", "mixer", "mixing"}
 TABLE = frozenset({"embedding", "embeddings", "embed", "embedder", "emb", "wte", "wpe"})
 TABLE |= {"table", "tables"}
 LONG_TABLE = 8  # Layers seldom narrow or widen by more than this factor.
-_ATTENTION = frozenset({"attention", "attn", "mha", "multihead"})
+COLORS = 4  # The most channels that an image has.
+POSITIONS = frozenset({"pos", "position", "positions", "positional", "posemb", "wpe"})
+ATTENTION = frozenset({"attention", "attn", "mha", "multihead"})
 _NORM = frozenset({"norm", "layernorm", "rmsnorm", "batchnorm", "groupnorm", "ln", "bn"})
 _GAIN = frozenset({"scale", "gain", "gamma", "beta"})
 
@@ -97,7 +100,7 @@ class Leaf:
     @property
     def in_attention(self) -> bool:
         named = self.label & (INTO_HEADS | FUSED) and "head" not in self.label
-        return bool(named or words(self.path) & _ATTENTION)
+        return bool(named or words(self.path) & ATTENTION)
 
 
 class Model:
@@ -163,6 +166,10 @@ class Model:
     @functools.cached_property
     def table_shapes(self) -> set[Shape]:
         return {y for x, y in self.arrays.items() if x.label & TABLE and not x.label & PROJECTION}
+
+
+def is_numbered(names: Names) -> bool:
+    return any(re.search(r"\d", name) for name in names)
 
 
 def _is_layer(first: Shape, second: Shape) -> bool:

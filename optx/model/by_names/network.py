@@ -6,13 +6,21 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from optx.model.by_names.leaves import Leaf, Model, Names, words
+from optx.model.by_names.leaves import (
+    COLORS,
+    HEAD,
+    LONG_TABLE,
+    POSITIONS,
+    Leaf,
+    Model,
+    Names,
+    words,
+)
 from optx.model.roles import Role
 from optx.model.views import IN, OUT, STACK
 
 _INNER = {"up", "gate", "gating", "router", "expert", "experts", "moe", "lora"}
 _INNER |= {"modulation", "film", "lstm", "gru", "rnn", "cell", "recurrent"}
-_COLORS = 4  # The most channels that an image has.
 
 
 class Layer(NamedTuple):
@@ -34,7 +42,7 @@ class Layer(NamedTuple):
             return later.inputs == self.outputs or is_flattened
         parts, rest = divmod(self.outputs, later.inputs)
         if later.convolution:  # A decoder reshapes a wide layer's outputs into an image.
-            return rest == 0 and later.inputs > _COLORS and self.widens
+            return rest == 0 and later.inputs > COLORS and self.widens
         is_fused = parts in (2, 3) and later.outputs == self.inputs  # As in QKV, or a gated unit.
         return rest == 0 and (parts == 1 or is_fused)
 
@@ -45,7 +53,8 @@ class Network:
     Attributes:
         layers: Those maps, in the order of their names.
         unseen: The kernels that another optimizer trains, whose shapes aren't known.
-        tables: The shapes of the embeddings.
+        widths: The widths of the embeddings.
+        tables: The shapes of those that a head could map onto, which positions aren't.
         chains: The modules that are plain perceptrons.
         free: The layers whose place doesn't rule out that they are heads.
     """
@@ -54,8 +63,13 @@ class Network:
         maps = [x for x in model.leaves if roles[x.path].kind == "hidden"]
         tables = [x for x in model.leaves if roles[x.path].kind == "embedding"]
         self.model, self.has_table = model, bool(tables)
-        self.tables = [x.shape for x in tables if x.shape and 0 not in x.shape]
+        shapes = {x: x.shape for x in tables if x.shape and 0 not in x.shape}
+        self.widths = {shape[-1] for shape in shapes.values()}
+        self.tables = [shape for x, shape in shapes.items() if not x.label & POSITIONS]
+        self.rows = {shape[0] for shape in self.tables}
         self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
+        heads = (x for x in model.leaves if roles[x.path].kind == "head")
+        self.has_head = any(heads) or any(x.label & HEAD for x in self.unseen)
         seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=lambda x: x.order)
         self.layers = [_layer(x, roles[x.path]) for x in seen]
         biases = set(map(model.bias, model.leaves))
@@ -73,11 +87,15 @@ class Network:
             modules[x.leaf.module].append(x)
         self.chains = [x for x in modules.values() if is_chain(x)]
         plain = (x for x in self.layers if x.convolution or len(x.leaf.shape or ()) == 2)
-        self.free = [x for x in plain if not (self.repeats(x) or self._is_inner(x))]
+        self.blocks = list(filter(self.repeats, self.layers))
+        self.free = [x for x in plain if not (self.repeats(x) or self.is_inner(x))]
 
     def names(self, layer: Layer) -> Names:
         """The names that lead to `layer` from the top of the model."""
         return layer.leaf.layer[self._top :]
+
+    def words(self, layer: Layer) -> frozenset[str]:
+        return words("/".join(self.names(layer)))
 
     def series(self, layer: Layer) -> list[Layer]:
         """The layers whose paths differ from its own only in their numbers, in order."""
@@ -87,6 +105,12 @@ class Network:
         """Whether several blocks have this layer."""
         series = self.series(layer)
         return layer.leaf.stacked or series[0].leaf.module != series[-1].leaf.module
+
+    def feeds(self, layer: Layer) -> bool:
+        return any(layer.fits(x) for x in self.layers if x != layer)
+
+    def is_only_source(self, layer: Layer) -> bool:
+        return self._outputs[layer.outputs] == 1 and layer.outputs not in self.widths
 
     def ends_chain(self, layer: Layer) -> bool:
         return any(layer == chain[-1] for chain in self.chains)
@@ -102,11 +126,11 @@ class Network:
     def is_fed(self, layer: Layer) -> bool:
         """Whether its inputs could be some outputs: joined, flattened, or cut as a cell's are."""
         others = [x for x in self.layers if x != layer]
-        joined = (x.outputs for x in others if x.convolution or self._is_inner(x))
-        cut = (x.outputs for x in others if self._is_inner(x))
+        joined = (x.outputs for x in others if x.convolution or self.is_inner(x))
+        cut = (x.outputs for x in others if self.is_inner(x))
         return (
             self.has_source(layer)
-            or any(layer.inputs % n == 0 for n in [*joined, *(x[-1] for x in self.tables)])
+            or any(layer.inputs % n == 0 for n in [*joined, *self.widths])
             or any(n % layer.inputs == 0 for n in cut)
         )
 
@@ -118,23 +142,27 @@ class Network:
         data, width = layer.outputs, layer.inputs
         takers = [x for x in self.layers if x.inputs == data]
         body = [x for x in self.layers if x.inputs == width and x != layer]
-        is_only_source = self._outputs[data] == 1 and all(x[-1] != data for x in self.tables)
         has_blocks = any(x.widens for x in body) and not self.has_table
         has_stem = any(x.convolution and not self.has_source(x) for x in self.layers)
-        fits = is_only_source and takers and body and not has_stem
-        if fits and (data < width or (data > width and has_blocks)):
+        is_end = body and (data < width or (data > width and has_blocks))
+        if (
+            self.is_only_source(layer)
+            and takers
+            and not has_stem
+            and (is_end or data > LONG_TABLE * width)
+        ):
             return [x for x in self.free if x == layer or x in takers]
         return []
 
     def loose_ends(self) -> list[Layer]:
         """The layers that could be heads, and whose outputs fit no other layer's inputs."""
-        twins = (x for *_, x in self.chains if self.repeats(x) and not self._is_inner(x))
+        twins = (x for *_, x in self.chains if self.repeats(x) and not self.is_inner(x))
         has_biases = all(map(self.may_have_bias, self.layers))
         return [
             x
             for x in [*self.free, *(x for x in twins if not x.widens)]
             if (x.leaf.is_kernel or has_biases)  # Otherwise the arrays may be of no one network.
-            and not (x.convolution and x.outputs >= x.inputs)
+            and not (x.convolution and x.outputs % x.inputs == 0)
             and not any(_may_come_after(other, x.leaf) for other in self.unseen)
             and not any(x.fits(other) for other in self._may_follow(x))
         ]
@@ -145,20 +173,20 @@ class Network:
         others = [x for x in self.layers if x != layer]
         is_last = layer == series[-1] and len(self.names(layer)) == 1 and not self.has_table
         is_first = first.convolution or not any(x.convolution for x in others)
-        feeds_on = any(first.fits(x) for x in self.layers if x != first)
-        if is_last and is_first and feeds_on and (len(series) > 2 or not layer.widens):
+        if is_last and is_first and self.feeds(first) and (len(series) > 2 or not layer.widens):
             others = [x for x in others if x != first]
         if layer.convolution:
-            wide = (x for x in others if x.inputs > _COLORS)
+            wide = (x for x in others if x.inputs > COLORS)
             return [x for x in wide if x.convolution or not self.has_source(x)]
         return others
 
-    def _is_inner(self, layer: Layer) -> bool:
-        names = "/".join(layer.leaf.names[self._top :])
+    def is_inner(self, layer: Layer) -> bool:
+        """Whether it is part of something that is no head."""
         # Some perceptrons call all their layers hidden, the last one too.
         inner = _INNER if self.ends_chain(layer) else _INNER | {"hidden"}
+        inner = inner if layer.outputs in self.rows else inner | {"embedder"}
         is_a_value = layer.outputs == 1  # As of a state, and not as in attention.
-        return (layer.leaf.in_attention and not is_a_value) or bool(words(names) & inner)
+        return (layer.leaf.in_attention and not is_a_value) or bool(self.words(layer) & inner)
 
 
 def is_chain(layers: Sequence[Layer]) -> bool:
