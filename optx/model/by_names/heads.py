@@ -36,9 +36,9 @@ def find(net: Network) -> Heads:
         if heads.doubtful:
             return heads
         known, ends = list(heads.certain), [x for x in ends if x not in heads.certain]
-    one_hot = [x for x in net.free if x.inputs in net.rows and x.inputs > LONG_TABLE * x.outputs]
-    one_hot = [x for x in one_hot if x not in known and not net.has_source(x)]
-    if tables := one_hot + [x for x in ends if _may_be_table(x, net)]:
+    # Outside the blocks, a table's length may well be one of their widths.
+    tables = [x for x in (net.free if net.blocks else ends) if _may_be_table(x, net)]
+    if tables := [x for x in tables if x not in known]:
         return Heads(known, tables)
 
     dense = [x for x in ends if not x.convolution]
@@ -89,11 +89,15 @@ def _is_attached(end: Layer, net: Network) -> bool:
     return net.is_fed(end) or (_may_be_table(end, net) and end.outputs > LONG_TABLE * end.inputs)
 
 
-def _may_be_table(end: Layer, net: Network) -> bool:
+def _may_be_table(layer: Layer, net: Network) -> bool:
     """Whether it might be an embedding, which torch names as it does a layer with no bias."""
-    leaf = end.leaf
-    is_bare = leaf.name == "weight" and not leaf.owner and net.model.bias(leaf) is None
-    return is_bare and end.widens and not leaf.label & PROJECTION and not net.ends_chain(end)
+    leaf = layer.leaf
+    if layer.inputs in net.rows and layer.inputs > LONG_TABLE * layer.outputs:
+        return not net.has_source(layer)  # It takes a vocabulary.
+    is_bare = leaf.name == "weight" and not (
+        leaf.owner or layer.convolution or net.model.bias(leaf)
+    )
+    return is_bare and layer.widens and not leaf.label & PROJECTION and not net.ends_chain(layer)
 
 
 def _may_be_halved(end: Layer, net: Network) -> bool:

@@ -144,13 +144,8 @@ class Network:
         body = [x for x in self.layers if x.inputs == width and x != layer]
         has_blocks = any(x.widens for x in body) and not self.has_table
         has_stem = any(x.convolution and not self.has_source(x) for x in self.layers)
-        is_end = body and (data < width or (data > width and has_blocks))
-        if (
-            self.is_only_source(layer)
-            and takers
-            and not has_stem
-            and (is_end or data > LONG_TABLE * width)
-        ):
+        is_end = data > LONG_TABLE * width or (body and (data < width or has_blocks))
+        if is_end and takers and self.is_only_source(layer) and not has_stem:
             return [x for x in self.free if x == layer or x in takers]
         return []
 
@@ -162,7 +157,7 @@ class Network:
             x
             for x in [*self.free, *(x for x in twins if not x.widens)]
             if (x.leaf.is_kernel or has_biases)  # Otherwise the arrays may be of no one network.
-            and not (x.convolution and x.outputs % x.inputs == 0)
+            and not (x.convolution and (x.outputs % x.inputs == 0 or x.inputs <= COLORS))
             and not any(_may_come_after(other, x.leaf) for other in self.unseen)
             and not any(x.fits(other) for other in self._may_follow(x))
         ]
