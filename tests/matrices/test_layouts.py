@@ -117,6 +117,16 @@ def kinds(params, kind, **arguments):
             "stem:6x16 b0/f:16x16 b1/f:16x16 final_layer/linear:16x5 final_layer/modulation:16x32",
             "final_layer/linear",
         ),
+        ("stem:3x3x3x16 conv_head:1x1x16x64 classifier:64x10", "classifier"),
+        ("embed/embedding=99x16 b0/f:16x16 b1/f:16x16 lm_head/dense:16x16", ""),
+        (
+            "embed/embedding=33x16 b0/f:16x16 b1/f:16x16 lm_heads/0:16x32 lm_heads/1:16x32",
+            "lm_heads/0 lm_heads/1",
+        ),
+        ("embedder/table=99x16 embedder/per_layer:16x12 b0/f:16x16 b1/f:16x16", ""),
+        ("words/embedding=99x16 pos/embedding=16x16 b0/f:16x16 b1/f:16x16 pool/f:16x16", ""),
+        ("pos_embedding=1x9x16 b0/f:16x16 b1/f:16x16 output_projection:16x99", "output_projection"),
+        ("time:12x16 label/embedding=11x16 b0/f:16x16 b1/f:16x16 proj_out_2:16x4", "proj_out_2"),
     ],
 )
 def test_heads(text, heads):
@@ -156,6 +166,16 @@ def scanned_on_axis_1(width=64, count=3):
         layers("attn/q:3x64x32 attn/o:3x32x64 norm/scale=3x64", bias=False),
         layers("conv1=32x8x3x3"),
         layers("conv2d_transpose:3x3x8x8"),
+        layers("resize:8x8x4x4", "weight"),
+        layers("main/0:100x64x4x4 main/3:64x32x4x4", "weight", bias=False),
+        layers("W_in=999x16 W_out=16x999"),
+        layers("0/mu=13x40 0/rho=13x40 1/mu=40x5 1/rho=40x5"),
+        layers("embed/embedding=99x16 Dense_0:16x48 Dense_1:16x4 Dense_2:16x16 Dense_3:16x99"),
+        layers("stem:3x3x3x48 tower:3x3x48x48 box:3x3x48x36 cls:3x3x48x180"),
+        layers("gru/cell:3x16 to_latent:16x12 f/0:6x24 f/1:24x6 to_data:6x3"),
+        layers("embed/embedding=3x16 b0/f:16x16 b1/f:16x16 horizon/output_layer:16x16"),
+        layers("embed/embedding=999x16 b0/f:16x16 b1/f:16x16 cls/dense:999x16"),
+        layers("where/weight=64x16 b0/a:64x16 b0/b:16x64 b1/a:64x16 b1/b:16x64", "weight"),
         scanned_on_axis_1(),
         scanned_on_axis_1(count=4),
     ],
@@ -164,6 +184,29 @@ def test_a_doubt_is_refused_with_nothing_to_paste(params):
     with pytest.raises(ValueError, match=REFUSAL) as error:
         views(params)
     assert "={" not in str(error.value) and "stacked=" not in str(error.value)
+
+
+def test_each_possible_table_must_be_settled_and_the_head_is_still_found():
+    params = layers("users/weight=999x16 items/weight=500x16 fc1:64x32 fc2:3x64", "weight")
+    with pytest.raises(ValueError, match="whether 'items/weight' is a matrix"):
+        views(params, matrices={"users/*": "embedding"})
+    tables = {"users/*": "embedding", "items/*": "embedding"}
+    assert kinds(params, "hidden", matrices=tables) == {"fc1/weight"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("wte/weight_VxD=99x16", "elementwise (an embedding)"),
+        ("embedding/matrix=99x16", "elementwise (an embedding)"),
+        ("decoder_embed/kernel=32x16 pos_embed=1x9x32 pred:16x48", "1 matrix of 32 x 16"),
+        ("b/mlp/down=4x24x16 b/mlp/router/kernel=16x4 b/mlp/up=4x16x24", "4 matrices of 24 x 16"),
+        ("b/moe/linear_v/w=4x16x24 b/moe/z/w=4x16x24 b/norm/scale=16", "4 matrices of 16 x 24"),
+        ("l0/attention/i_proj/q_proj/weight=16x2x4 l0/norm/scale=16", "1 matrix of 16 x 8"),
+    ],
+)
+def test_the_first_leaf(text, expected):
+    assert describe(layers(text))[0] == expected
 
 
 def test_layers_on_another_axis():

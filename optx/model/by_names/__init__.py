@@ -27,7 +27,7 @@ def role_of(leaf: Leaf, model: Model) -> Role:
     if kinds.is_depthwise(leaf, found):
         return Role("other", reason="a depthwise kernel")
     if not kinds.is_linear_map(leaf, model):
-        return Role("unsure", found, reason=f"whether {trees.show(leaf.path)} is a matrix")
+        return Role("unsure", found, reason=_is_it_a_matrix(leaf.path))
     return Role("hidden", found)
 
 
@@ -39,11 +39,16 @@ def outer_layers(
     # A layer that takes an embedding's width to another comes after the embedding.
     firsts = (x.leaf for x in net.layers if x.inputs not in net.widths - {x.outputs})
     outer = {x.path: Role("embedding", roles[x.path].axes) for x in firsts if kinds.embeds(x)}
-    certain, doubtful = ([x.leaf.path for x in group] for group in heads.find(net))
+    certain, doubtful, tables = ([x.leaf.path for x in group] for group in heads.find(net))
+    outer = {path: Role("unsure", reason=_is_it_a_matrix(path)) for path in tables} | outer
     if not any(path in given for path in doubtful):
         reason = f"which of {_listed(doubtful)} are hidden matrices and which are not"
         outer = {path: Role("unsure", reason=reason) for path in doubtful} | outer
     return outer | {path: Role("head", roles[path].axes) for path in certain}
+
+
+def _is_it_a_matrix(path: str) -> str:
+    return f"whether {trees.show(path)} is a matrix"
 
 
 def _listed(paths: Sequence[str]) -> str:

@@ -3,27 +3,17 @@
 import re
 from typing import TypeAlias
 
-from optx.model.by_names.leaves import (
-    ATTENTION,
-    COLORS,
-    CONVOLUTION,
-    FUSED,
-    HEAD,
-    INTO_HEADS,
-    OUT_OF_HEADS,
-    Leaf,
-    Model,
-    is_numbered,
-    words,
-)
+from optx.model.by_names import terms
+from optx.model.by_names.leaves import COLORS, Leaf, Model
+from optx.model.by_names.terms import is_numbered, words
 from optx.model.roles import Shape
 from optx.model.views import IN, OUT, STACK
 
 Axes: TypeAlias = tuple[str, ...]
 
 _GATED = frozenset({"gate", "gating", "glu", "wi"})
-_FROM_THE_WIDTH = INTO_HEADS | FUSED | HEAD | _GATED | {"up"}
-_INTO_THE_WIDTH = OUT_OF_HEADS | {"down", "vec"}
+_FROM_THE_WIDTH = terms.INTO_HEADS | terms.FUSED | terms.HEAD | _GATED | {"up"}
+_INTO_THE_WIDTH = terms.OUT_OF_HEADS | {"down", "vec"}
 
 
 def question(leaf: Leaf) -> str:
@@ -44,7 +34,7 @@ def axes_of(leaf: Leaf, model: Model) -> Axes | None:
         return _convolution(leaf) if len(shape) == int(spatial[1]) + 2 else None
     # Weight normalization keeps a convolution's kernel under a name of its own.
     around = leaf.label | words(leaf.owner if leaf.is_kernel else "".join(leaf.module[-1:]))
-    is_convolution = bool(around & CONVOLUTION)
+    is_convolution = bool(around & terms.CONVOLUTION)
     if _is_expert(leaf, model) and not is_convolution:
         return _experts(leaf, model)
     if len(shape) == 3 and bias == shape[1:] and bias[0] != shape[0] and not _is_torch_like(leaf):
@@ -104,7 +94,7 @@ def _is_expert(leaf: Leaf, model: Model) -> bool:
     routers = (x for x in model.beside(leaf) if x.is_kernel and x.label & {"router", "gate"})
     is_routed = any(min(model.arrays.get(x, [0])) == (leaf.shape or ())[0] for x in routers)
     path = words(leaf.path)
-    return bool(is_routed or path & {"expert", "experts", "moe"}) and not path & ATTENTION
+    return bool(is_routed or path & {"expert", "experts", "moe"}) and not path & terms.ATTENTION
 
 
 def _experts(leaf: Leaf, model: Model) -> Axes | None:
@@ -141,18 +131,16 @@ def _looks_stacked(leaf: Leaf, model: Model, axes: tuple[int, ...] = (0, 1)) -> 
 def _as_in_flax_attention(leaf: Leaf, model: Model) -> Axes | None:
     """(width, heads, size) into the heads, and (heads, size, width) out of them."""
     shape = leaf.shape or ()
-    if leaf.label & FUSED and len(shape) == 4 and shape[1] in (2, 3) and shape[0] > shape[2]:
+    if leaf.label & terms.FUSED and len(shape) == 4 and shape[1] in (2, 3) and shape[0] > shape[2]:
         return IN, STACK, OUT, OUT
     if len(shape) != 3 or _is_torch_like(leaf):
         return None
     first, middle, last = shape
     beside = [(x.label, x.shape) for x in model.beside(leaf) if x.shape and len(x.shape) == 3]
-    is_into, is_out = leaf.label & INTO_HEADS, leaf.label & OUT_OF_HEADS
-    opposites = [
-        other for label, other in beside if label & (OUT_OF_HEADS if is_into else INTO_HEADS)
-    ]
+    is_into, is_out = leaf.label & terms.INTO_HEADS, leaf.label & terms.OUT_OF_HEADS
+    opposite = terms.OUT_OF_HEADS if is_into else terms.INTO_HEADS
     # Each takes two of three signs: its name, an opposite that fits, and heads that fill the width.
-    alone = bool(is_into or is_out) and not opposites
+    alone = bool(is_into or is_out) and not any(label & opposite for label, _ in beside)
     if not is_out and first > middle:
         fits, fills = any(_fit(shape, other) for _, other in beside), first == middle * last
         if (fits and (is_into or fills)) or (fills and alone):
@@ -179,14 +167,14 @@ def _by_the_width(leaf: Leaf, model: Model) -> Axes | None:
     rest = [axis for axis, size in enumerate(shape) if size != width]
     if not leaf.in_attention:
         parts = 2 if label & _GATED and len(shape) == 3 else 0
-    elif len(shape) == 4 and (label & FUSED or label == {"c", "attn"}):
+    elif len(shape) == 4 and (label & terms.FUSED or label == {"c", "attn"}):
         parts = 2 if "kv" in label else 3
-    elif label & (INTO_HEADS | FUSED):
+    elif label & (terms.INTO_HEADS | terms.FUSED):
         parts = 1 if len(shape) == 3 or _is_torch_like(leaf) else 0
     elif label & (_INTO_THE_WIDTH | {"proj"}) and len(shape) == 3:
         return tuple(OUT if size == width else IN for size in shape)
     else:
-        parts = int(any(x.label & INTO_HEADS and x.shape == shape for x in model.beside(leaf)))
+        parts = any(x.label & terms.INTO_HEADS and x.shape == shape for x in model.beside(leaf))
     if not parts or (parts > 1 and shape[rest[0]] != parts):
         return None
     fused = rest[0] if parts > 1 else None

@@ -3,50 +3,47 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from optx.model.by_names.leaves import (
-    FUSED,
-    HEAD,
-    INTO_HEADS,
-    LONG_TABLE,
-    PROJECTION,
-    is_numbered,
-    words,
-)
+from optx.model.by_names import terms
+from optx.model.by_names.leaves import LONG_TABLE
 from optx.model.by_names.network import Layer, Network, is_chain
+from optx.model.by_names.terms import is_numbered, words
 
 _LAST = frozenset({"out", "output", "final"})
 
 
 class Heads(NamedTuple):
-    """The output layers, and the layers that may or may not be hidden matrices."""
+    """The output layers, the layers that may be such, and those that may be embeddings."""
 
     certain: Sequence[Layer] = ()
     doubtful: Sequence[Layer] = ()
+    tables: Sequence[Layer] = ()
 
 
 def find(net: Network) -> Heads:
     """The output layers among the leaves that have been taken for hidden matrices so far."""
     named = [x for x in net.layers if _is_named(x, net)]
-    taken = {x.inputs for x in named}
+    taken = {x.inputs for x in named}  # One may feed another, as `conv_head` does `classifier`.
     known = [x for x in named if x.outputs not in taken - {x.inputs} or not net.is_only_source(x)]
     ends = [x for x in net.loose_ends() if x not in known and _is_attached(x, net)]
+    # Outside the blocks, a table's length may well be one of their widths.
+    tables = [x for x in (net.free if net.blocks else ends) if _may_be_table(x, net)]
+    heads = Heads(known)
     if not (known or net.has_head):
         onto_rows = [x for x in ends if x.outputs in net.rows]
         heads = Heads(onto_rows) if onto_rows else _onto_a_hidden_width(net)
-        if heads.doubtful:
-            return heads
-        known, ends = list(heads.certain), [x for x in ends if x not in heads.certain]
-    # Outside the blocks, a table's length may well be one of their widths.
-    tables = [x for x in (net.free if net.blocks else ends) if _may_be_table(x, net)]
-    if tables := [x for x in tables if x not in known]:
-        return Heads(known, tables)
+    if not heads.doubtful:
+        heads = _among([x for x in ends if x not in [*heads.certain, *tables]], heads.certain, net)
+    return heads._replace(tables=tables)
 
+
+def _among(ends: Sequence[Layer], known: Sequence[Layer], net: Network) -> Heads:
+    """The `known` heads, and those of the loose `ends` that are heads too."""
     dense = [x for x in ends if not x.convolution]
     plain = [x for x in dense if _feeds_nothing(x, dense, net)]
     if known or net.has_head:
         # Only the repetition of blocks tells a narrow gate from a second head.
         may_be_gate = net.has_table and not net.blocks and any(x.outputs > 1 for x in plain)
-        return Heads(known, plain) if may_be_gate else Heads(known + plain)
+        return Heads(known, plain) if may_be_gate else Heads([*known, *plain])
     is_last = len(dense) == 1 and (not net.has_table or net.words(dense[0]) & _LAST)
     if is_last and not _may_be_halved(dense[0], net):
         return Heads(dense)  # The outputs come from somewhere.
@@ -66,9 +63,9 @@ def _is_named(layer: Layer, net: Network) -> bool:
     own = leaf.label - {"layer", "conv", "proj", "linear", "dense", "fc"}
     if len(names) == 1 and layer == series[-1] and len(own) == 1 and own < _LAST:
         # An `out` may also be that of the model's only block.
-        has_keys = any(x.label & (INTO_HEADS | FUSED) for x in net.model.beside(leaf))
+        has_keys = any(x.label & (terms.INTO_HEADS | terms.FUSED) for x in net.model.beside(leaf))
         return own != {"out"} or (net.model.has_layers and not has_keys and not net.has_table)
-    named = [i for i, name in enumerate(names) if words(name) & HEAD and "pre" not in words(name)]
+    named = [i for i, x in enumerate(map(words, names)) if x & terms.HEAD and "pre" not in x]
     if not named:
         return False
     module = names[: named[0] + 1]
@@ -94,10 +91,8 @@ def _may_be_table(layer: Layer, net: Network) -> bool:
     leaf = layer.leaf
     if layer.inputs in net.rows and layer.inputs > LONG_TABLE * layer.outputs:
         return not net.has_source(layer)  # It takes a vocabulary.
-    is_bare = leaf.name == "weight" and not (
-        leaf.owner or layer.convolution or net.model.bias(leaf)
-    )
-    return is_bare and layer.widens and not leaf.label & PROJECTION and not net.ends_chain(layer)
+    is_map = leaf.owner or net.model.bias(leaf) or layer.convolution or net.ends_chain(layer)
+    return leaf.name == "weight" and layer.widens and not (is_map or leaf.label & terms.PROJECTION)
 
 
 def _may_be_halved(end: Layer, net: Network) -> bool:

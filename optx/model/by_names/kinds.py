@@ -3,30 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from optx.model.by_names.leaves import (
-    CONVOLUTION,
-    FUSED,
-    HEAD,
-    INTO_HEADS,
-    LONG_TABLE,
-    OUT_OF_HEADS,
-    POSITIONS,
-    PROJECTION,
-    TABLE,
-    Leaf,
-    Model,
-    is_numbered,
-    words,
-)
+from optx.model.by_names import terms
+from optx.model.by_names.leaves import LONG_TABLE, Leaf, Model
+from optx.model.by_names.terms import is_numbered, words
 from optx.model.roles import Role
 from optx.model.views import IN, OUT
 
 _TOKENS = {"cls", "token", "tokens", "tok", "codebook", "latents", "relpos", "prompt", "prompts"}
-_TOKENS |= {"prefix"} | POSITIONS
+_TOKENS |= {"prefix"} | terms.POSITIONS
 _ARRAY = {"weight", "weights", "kernel", "matrix"}
 _MAP = {"einsum", "lora", "router", "hidden", "ffn", "u", "up", "down", "gate", "gating"}
-_MAP |= PROJECTION | CONVOLUTION | FUSED | OUT_OF_HEADS | HEAD
-_SHORT_WINDOW = 8  # No layer has so few features, but a causal convolution has so few taps.
+_MAP |= terms.PROJECTION | terms.CONVOLUTION | terms.FUSED | terms.OUT_OF_HEADS | terms.HEAD
+_TAPS = 8  # No layer has so few features, but a causal convolution has so few taps.
 
 
 def named_role(leaf: Leaf, model: Model) -> Role | None:
@@ -36,19 +24,19 @@ def named_role(leaf: Leaf, model: Model) -> Role | None:
         return Role("vector", reason="a vector" if shape else "a scalar")
     if words(leaf.name) & {"bias", "biases"} or _is_haiku_bias(leaf, model):
         return Role("vector", reason="a bias")
-    is_short = label & CONVOLUTION and shape and len(shape) == 2 and min(shape) <= _SHORT_WINDOW
+    is_short = label & terms.CONVOLUTION and shape and len(shape) == 2 and min(shape) <= _TAPS
     if label & {"depthwise", "dw", "dwconv"} or (is_short and leaf.name != "kernel"):
         return Role("other", reason="a depthwise kernel")
     has_bias = len(model.bias_shape(leaf)) == 1
     if leaf.name == "kernel" or has_bias or words(leaf.owner) & {"linear", "conv"}:
         return Role("embedding") if shape is None and embeds(leaf) else None
-    if label & PROJECTION and not label & TABLE and leaf.is_kernel:
+    if label & terms.PROJECTION and not label & terms.TABLE and leaf.is_kernel:
         return None
     if leaf.is_gain:
         return Role("vector", reason="a norm's gain")
-    if label & TABLE and label & {"out", "reverse"} and not label & PROJECTION:
+    if label & terms.TABLE and label & {"out", "reverse"} and not label & terms.PROJECTION:
         return Role("head")
-    if _is_table(leaf) and not label & PROJECTION:
+    if _is_table(leaf) and not label & terms.PROJECTION:
         return Role("embedding")
     if not leaf.is_kernel and _says_map(leaf, model) and (axes := _onto_a_vocabulary(leaf, model)):
         return Role("head", axes)
@@ -62,7 +50,7 @@ def named_role(leaf: Leaf, model: Model) -> Role | None:
 def embeds(leaf: Leaf) -> bool:
     """Whether a linear map is named as an embedding, as one of patches is, and is in no block."""
     in_block = leaf.stacked or is_numbered(leaf.layer[-2:])
-    return bool(leaf.label & TABLE) and not leaf.label & PROJECTION and not in_block
+    return bool(leaf.label & terms.TABLE) and not leaf.label & terms.PROJECTION and not in_block
 
 
 def _is_haiku_bias(leaf: Leaf, model: Model) -> bool:
@@ -73,10 +61,10 @@ def _is_haiku_bias(leaf: Leaf, model: Model) -> bool:
 def _is_table(leaf: Leaf) -> bool:
     is_nameless = leaf.label & _ARRAY and not leaf.label & _MAP  # Such as `weights`.
     label = leaf.label | words(leaf.owner + "".join(leaf.module[-1:] if is_nameless else ()))
-    if label & (TABLE | _TOKENS | {"bias"}) or leaf.label == {"shared"}:
+    if label & (terms.TABLE | _TOKENS | {"bias"}) or leaf.label == {"shared"}:
         return True
     # An embedding's module may also hold layers, which have names of their own.
-    return not leaf.is_kernel and not leaf.label & _MAP and bool(words(leaf.path) & TABLE)
+    return not leaf.is_kernel and not leaf.label & _MAP and bool(words(leaf.path) & terms.TABLE)
 
 
 def _onto_a_vocabulary(leaf: Leaf, model: Model) -> tuple[str, str] | None:
@@ -124,6 +112,6 @@ def _says_map(leaf: Leaf, model: Model) -> bool:
     own = leaf.label | (words(leaf.path) & {"lora", "experts"})
     if leaf.is_kernel or own & (_MAP | _ARRAY | {"experts"}):
         return True
-    if own & INTO_HEADS:  # Without keys or values, queries are learned tokens.
-        return any(x.label & (INTO_HEADS | _MAP | _ARRAY) for x in model.beside(leaf))
+    if own & terms.INTO_HEADS:  # Without keys or values, queries are learned tokens.
+        return any(x.label & (terms.INTO_HEADS | _MAP | _ARRAY) for x in model.beside(leaf))
     return any(re.fullmatch("w[a-z]{0,2}", word) for word in own)

@@ -1,4 +1,4 @@
-"""A model as its paths and shapes show it, and the words that they use."""
+"""A model as its paths and shapes show it."""
 
 import collections
 import dataclasses
@@ -10,26 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from optx.base import trees
+from optx.model.by_names import terms
+from optx.model.by_names.terms import words
 from optx.model.roles import Shape
 
 Names: TypeAlias = tuple[str, ...]
 
-INTO_HEADS = frozenset({"query", "key", "value", "q", "k", "v", "wq", "wk", "wv"})
-FUSED = frozenset({"qkv", "kv", "wqkv"})
-OUT_OF_HEADS = frozenset({"out", "output", "o", "wo"})
-HEAD = frozenset({"head", "heads", "classifier", "logits", "unembed", "unembedding", "readout"})
-HEAD |= {"pred"}
-CONVOLUTION = frozenset({"conv", "convolution", "deconv", "upconv"})
-PROJECTION = frozenset({"proj", "projection", "linear", "dense", "fc", "mlp", "modulation"})
-PROJECTION |= {"project", "mix", "mixer", "mixing"}
-TABLE = frozenset({"embedding", "embeddings", "embed", "embedder", "emb", "wte", "wpe"})
-TABLE |= {"embeds", "table", "tables"}
 LONG_TABLE = 8  # Layers seldom narrow or widen by more than this factor.
 COLORS = 4  # The most channels that an image has.
-POSITIONS = frozenset({"pos", "position", "positions", "positional", "posemb", "wpe"})
-ATTENTION = frozenset({"attention", "attn", "mha", "multihead"})
-_NORM = frozenset({"norm", "layernorm", "rmsnorm", "batchnorm", "groupnorm", "ln", "bn"})
-_GAIN = frozenset({"scale", "gain", "gamma", "beta"})
 
 
 class Entry(NamedTuple):
@@ -95,12 +83,12 @@ class Leaf:
 
     @property
     def is_gain(self) -> bool:
-        return bool((self.label | words(self.owner)) & _NORM or words(self.name) & _GAIN)
+        return bool((self.label | words(self.owner)) & terms.NORM or words(self.name) & terms.GAIN)
 
     @property
     def in_attention(self) -> bool:
-        named = self.label & (INTO_HEADS | FUSED) and "head" not in self.label
-        return bool(named or words(self.path) & ATTENTION)
+        named = self.label & (terms.INTO_HEADS | terms.FUSED) and "head" not in self.label
+        return bool(named or words(self.path) & terms.ATTENTION)
 
 
 class Model:
@@ -165,20 +153,11 @@ class Model:
 
     @functools.cached_property
     def table_shapes(self) -> set[Shape]:
-        return {y for x, y in self.arrays.items() if x.label & TABLE and not x.label & PROJECTION}
-
-
-def is_numbered(names: Names) -> bool:
-    return any(re.search(r"\d", name) for name in names)
+        tables = (x for x in self.arrays if x.label & terms.TABLE)
+        return {self.arrays[x] for x in tables if not x.label & terms.PROJECTION}
 
 
 def _is_layer(first: Shape, second: Shape) -> bool:
     """Whether a pair of arrays is a matrix and its bias."""
     size = math.prod(second)
     return len(first) > 1 and size in second and size in first and first != second
-
-
-@functools.cache
-def words(text: str) -> frozenset[str]:
-    """The words of a path: `SelfAttention_0/q_proj` has self, attention, q and proj."""
-    return frozenset(word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", text))

@@ -6,16 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from optx.model.by_names.leaves import (
-    COLORS,
-    HEAD,
-    LONG_TABLE,
-    POSITIONS,
-    Leaf,
-    Model,
-    Names,
-    words,
-)
+from optx.model.by_names import terms
+from optx.model.by_names.leaves import COLORS, LONG_TABLE, Leaf, Model, Names
+from optx.model.by_names.terms import words
 from optx.model.roles import Role
 from optx.model.views import IN, OUT, STACK
 
@@ -55,6 +48,9 @@ class Network:
         unseen: The kernels that another optimizer trains, whose shapes aren't known.
         widths: The widths of the embeddings.
         tables: The shapes of those that a head could map onto, which positions aren't.
+        rows: Their lengths.
+        has_head: Whether a table or another optimizer's leaf is the head.
+        blocks: The layers that several blocks have.
         chains: The modules that are plain perceptrons.
         free: The layers whose place doesn't rule out that they are heads.
     """
@@ -65,11 +61,11 @@ class Network:
         self.model, self.has_table = model, bool(tables)
         shapes = {x: x.shape for x in tables if x.shape and 0 not in x.shape}
         self.widths = {shape[-1] for shape in shapes.values()}
-        self.tables = [shape for x, shape in shapes.items() if not x.label & POSITIONS]
+        self.tables = [y for x, y in shapes.items() if not words(x.path) & terms.POSITIONS]
         self.rows = {shape[0] for shape in self.tables}
         self.unseen = [x for x in maps if x.shape is None and x.is_kernel]
         heads = (x for x in model.leaves if roles[x.path].kind == "head")
-        self.has_head = any(heads) or any(x.label & HEAD for x in self.unseen)
+        self.has_head = any(heads) or any(x.label & terms.HEAD for x in self.unseen)
         seen = sorted((x for x in maps if x.shape and 0 not in x.shape), key=lambda x: x.order)
         self.layers = [_layer(x, roles[x.path]) for x in seen]
         biases = set(map(model.bias, model.leaves))
@@ -110,6 +106,7 @@ class Network:
         return any(layer.fits(x) for x in self.layers if x != layer)
 
     def is_only_source(self, layer: Layer) -> bool:
+        """Whether no other layer or table gives as many outputs."""
         return self._outputs[layer.outputs] == 1 and layer.outputs not in self.widths
 
     def ends_chain(self, layer: Layer) -> bool:
@@ -144,7 +141,7 @@ class Network:
         body = [x for x in self.layers if x.inputs == width and x != layer]
         has_blocks = any(x.widens for x in body) and not self.has_table
         has_stem = any(x.convolution and not self.has_source(x) for x in self.layers)
-        is_end = data > LONG_TABLE * width or (body and (data < width or has_blocks))
+        is_end = body if data < width else data > width * (1 if has_blocks else LONG_TABLE)
         if is_end and takers and self.is_only_source(layer) and not has_stem:
             return [x for x in self.free if x == layer or x in takers]
         return []
