@@ -120,8 +120,13 @@ def test_format_1_pack_opens_through_migrate():
     tx, saved = format1.RECIPES["pack"], saved_run(format1, "pack")
     state = optx.migrate(saved["state"], tx, format1.PARAMS, previous=tx)
     assert_takes_the_saved_step(tx, state, saved)
-    with pytest.raises(ValueError, match="in format 1; convert it"):  # As its pickle opens.
-        tx.update(format1.PARAMS, state._replace(layout={}, manifest=None), format1.PARAMS)
+
+
+def test_a_pickled_format_1_pack_asks_for_migrate():
+    tx = optx.pack(optx.adam(0.1))
+    state = tx.init(format1.PARAMS)._replace(layout={}, manifest=None)
+    with pytest.raises(ValueError, match="in format 1; convert it"):
+        tx.update(format1.PARAMS, state, format1.PARAMS)
 
 
 def test_format_1_bytes_open_through_migrate():
