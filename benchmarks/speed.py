@@ -81,6 +81,7 @@ def groups():
     like_adamw = {
         "AdamW, bfloat16 state": optx.adamw(RATE, state_dtype="bfloat16"),
         "AdamW, 8-bit state": optx.adamw(RATE, state_dtype="int8"),
+        "AdamW, bfloat16 weights": adamw,
         "AdamW, `kahan` on bfloat16 weights": optx.kahan(adamw),
     }
     like_adam = {
@@ -145,7 +146,9 @@ def updates(size, args):
     )
     for group in groups():
         lines = {
-            label: jax_runner(tx, *(half if "kahan" in label else full), steps=group.steps)
+            label: jax_runner(
+                tx, *(half if "bfloat16 weights" in label else full), steps=group.steps
+            )
             for label, tx in group.lines.items()
             if fnmatch.fnmatch(label, args.match)
         }
