@@ -10,6 +10,7 @@ from optx.base.traits import any_part
 from optx.base.types import Params, State, Updates
 from optx.base.values import Transformation, transformation
 from optx.engine import extras, half_precision
+from optx.engine.gates import Gate
 from optx.engine.half_precision import is_native, widened
 
 
@@ -60,6 +61,9 @@ def chain(*transformations: optax.GradientTransformation) -> Transformation[tupl
             may_round = any_part(old, "rounds") or (number == len(stages) and is_native(old))
             own = {k: x for k, x in extra.items() if k != "rate_scale" or any_part(old, "has_rate")}
             steps, after = stage.update(steps, old, params if may_round else wide_params, **own)
+            if not (is_native(old) or any_part(old, "delays")):
+                # A stock decay fills in a missing gradient, which a later norm would count.
+                steps = Gate.of(extra).without_missing(steps)
             new.append(half_precision.conformed(after, old) if widens else after)
         if widens:
             steps = half_precision.finish(steps, updates, tuple(new), params)

@@ -15,6 +15,7 @@ from optx.arrays.sharding import chosen
 from optx.base import order, traits, trees
 from optx.base.traits import any_part, traits_of
 from optx.base.types import Params, State, Updates
+from optx.base.values import Transformation
 from optx.engine import extras, gates, half_precision
 from optx.engine.gates import Gate
 from optx.engine.gradients import Leaf, line_up, zero_unless
@@ -128,7 +129,9 @@ def _run_gated(
     extra = {name: value for name, value in extra.items() if name != gates.KEYWORD}
     paths = trees.flatten(updates).paths if gate.keep_leaf else []
     trees.require_distinct(paths)
-    if not gate.is_open and any_part(old, "gated") and not any_part(old, "lists_keywords"):
+    # An `optx.chain` has no state of its own to declare that it reads the flags for leaves.
+    reads = any_part(old, "gated") or (gate.keep_leaf and isinstance(tx, Transformation))
+    if reads and not gate.is_open and not any_part(old, "lists_keywords"):
         extra[gates.KEYWORD] = gate
     updates, new = tx.update(updates, old, params, **extra)
     new = _restore_leaves(half_precision.conformed(new, old), old, paths, gate)

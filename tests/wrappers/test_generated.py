@@ -17,7 +17,8 @@ SHAPES = {"t": (4, 2), "b": (3,)}
 RATE, EPS = 0.125, 0.0625
 SEEDS = [
     *thorough_except(range(12), 0, 1, 2, 3, 10, 11),
-    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(12, 200)),
+    157,  # A stock decay before a stock clip, with a missing gradient.
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(12, 200) if seed != 157),
 ]
 
 
