@@ -81,8 +81,8 @@ def filled_like(param: Any, value: Any, dtype: DTypeLike) -> jax.Array:
     return _following(filled, param)
 
 
-def split_like(x: jax.Array, other: jax.Array) -> jax.Array:
-    """`x`, which an automatic mesh might replicate, split as `other` is."""
+def auto_sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`sharded_like` for an automatic mesh, which might otherwise replicate `x`."""
     return _following(x, other) if may_be_sharded(other) else x
 
 

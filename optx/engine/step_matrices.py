@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optx.arrays import jax_names, rounding
-from optx.arrays.sharding import split_like
+from optx.arrays.sharding import auto_sharded_like
 from optx.base.types import DType, Tree
 from optx.engine import layout
 from optx.engine.across_devices import Dealer, Share, mesh_of, rests_by_matrices
@@ -62,7 +62,7 @@ def step_matrices(
     else:
         results = _run_blocks(plan, plan.view, shares, scalars, seen)
     for leaf, x, result in zip(opened, seen, results, strict=True):
-        mirrors = {name: split_like(new, x.mirrors[name]) for name, new in result.mirrors.items()}
+        mirrors = {k: auto_sharded_like(new, x.mirrors[k]) for k, new in result.mirrors.items()}
         for name, value in (mirrors | result.own).items():
             setattr(leaf.slots, name, value)
     return [leaf.close(result.direction) for leaf, result in zip(opened, results, strict=True)]

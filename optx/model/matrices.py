@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -82,9 +82,16 @@ def views(
     return list(map(_view, roles_of(params, stacked=stacked, matrices=matrices, others=others)))
 
 
-def describe(params: Params, **arguments: Any) -> list[str | None]:
+def describe(
+    params: Params,
+    *,
+    stacked: Stacked | None = None,
+    matrices: Overrides | None = None,
+    others: bool = True,
+) -> list[str | None]:
     """In words, what `views` makes of each leaf; None for a leaf that isn't trained."""
-    pairs = zip(roles_of(params, **arguments), trees.flatten(params).leaves, strict=True)
+    roles = roles_of(params, stacked=stacked, matrices=matrices, others=others)
+    pairs = zip(roles, trees.flatten(params).leaves, strict=True)
     return [_in_words(role, np.shape(x)) if role else None for role, x in pairs]
 
 

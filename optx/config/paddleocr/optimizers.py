@@ -9,7 +9,6 @@ from optx.base import masks
 from optx.base.checks import ScalarOrSchedule, StateDtype
 from optx.base.values import Transformation, transformation
 from optx.compat import shared_rules
-from optx.config.sections import Data
 from optx.engine.transform import Decay
 
 
@@ -23,7 +22,8 @@ def Momentum(
     state_dtype: StateDtype = None,
 ) -> Transformation:
     """Heavy-ball momentum, with the rate outside the velocity."""
-    return _optimizer(shared_rules.momentum(momentum), locals())
+    rule = shared_rules.momentum(momentum)
+    return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
 @transformation
@@ -38,7 +38,8 @@ def Adam(
     state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adam, with the decay added to the gradient."""
-    return _optimizer(shared_rules.paddle_adam(beta1, beta2, epsilon), locals())
+    rule = shared_rules.paddle_adam(beta1, beta2, epsilon)
+    return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
 @transformation
@@ -54,7 +55,8 @@ def AdamW(
     state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adam with decoupled decay. `kahan` stands in for the master weights of `multi_precision`."""
-    tx = _optimizer(shared_rules.paddle_adam(beta1, beta2, epsilon), locals(), "decoupled")
+    rule = shared_rules.paddle_adam(beta1, beta2, epsilon)
+    tx = _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype, "decoupled")
     return wrappers.kahan(tx) if multi_precision else tx
 
 
@@ -69,7 +71,8 @@ def Adadelta(
     state_dtype: StateDtype = None,
 ) -> Transformation:
     """Adadelta, times the rate."""
-    return _optimizer(shared_rules.adadelta(rho, epsilon), locals())
+    rule = shared_rules.adadelta(rho, epsilon)
+    return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
 @transformation
@@ -84,13 +87,29 @@ def RMSProp(
     state_dtype: StateDtype = None,
 ) -> Transformation:
     """RMSProp, with epsilon inside the root and the rate inside the velocity."""
-    return _optimizer(shared_rules.rmsprop(rho, epsilon, momentum), locals())
+    rule = shared_rules.rmsprop(rho, epsilon, momentum)
+    return _optimizer(rule, learning_rate, weight_decay, mask, lazy, state_dtype)
 
 
 OPTIMIZERS = (Adam, AdamW, Momentum, Adadelta, RMSProp)
 
 
-def _optimizer(rule: engine.Rule, own: dict[str, Data], decay: Decay = "coupled") -> Transformation:
-    """`rule` with the shared arguments, which are among an optimizer's `own`."""
-    keys = "learning_rate", "weight_decay", "mask", "lazy", "state_dtype"
-    return engine.optimizer(rule, **{k: own[k] for k in keys}, decay=decay, rounding="nearest")
+def _optimizer(
+    rule: engine.Rule,
+    rate: ScalarOrSchedule,
+    wd: ScalarOrSchedule | None,
+    mask: masks.Mask | None,
+    lazy: bool,
+    dtype: StateDtype,
+    decay: Decay = "coupled",
+) -> Transformation:
+    return engine.optimizer(
+        rule,
+        rate,
+        weight_decay=wd,
+        mask=mask,
+        decay=decay,
+        lazy=lazy,
+        state_dtype=dtype,
+        rounding="nearest",
+    )
